@@ -1,0 +1,17 @@
+// The CPU back end's entry points.
+#pragma once
+
+#include "core/conv_problem.h"
+#include "core/plan.h"
+
+namespace dilconv::cpu {
+
+// The instruction sets that this build and processor share, best last.
+std::vector<Isa> available_isas();
+
+// Every algorithm's answer, refusals included. "direct" accepts every problem.
+std::vector<Plan> plan_conv(const ConvProblem& problem, const Settings& settings);
+
+std::vector<Plan> plan_epilogue_grad(const EpilogueGradProblem& problem, const Settings& settings);
+
+}  // namespace dilconv::cpu

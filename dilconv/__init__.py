@@ -1,0 +1,1 @@
+"""Fast dilated convolution and window reduction for PyTorch."""
