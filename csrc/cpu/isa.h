@@ -1,0 +1,11 @@
+// What this processor can run.
+#pragma once
+
+#include "core/plan.h"
+
+namespace dilconv::cpu {
+
+bool has_bfloat16_dot(Isa isa);
+bool has_int8_dot(Isa isa);
+
+}  // namespace dilconv::cpu
