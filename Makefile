@@ -1,0 +1,54 @@
+# Every target sets up what it needs in $(VENV). To use another torch: make test TORCH=torch==2.14.1
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: run test test-slow test-models bench lint format build clean
+
+run: build
+	$(BIN)/python -m dilconv bench
+
+test: build $(VENV)/test.installed
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: build $(VENV)/test.installed
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# torchvision picks its own torch, so the model libraries get their own environment.
+test-models:
+	$(MAKE) VENV=.venv-models TORCH=torch==2.14.1 .venv-models/models.installed
+	$(MAKE) VENV=.venv-models test ARGS='-m "slow or not slow" tests/test_models.py'
+
+bench: build $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/lint.installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+build: $(VENV)/build.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+clean:
+	rm -rf build dist *.egg-info dilconv/*.so
+
+$(VENV)/pip.installed:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1' '$(TORCH)'
+	touch $@
+
+# Installs one of pyproject.toml's dependency groups.
+$(VENV)/%.installed: pyproject.toml $(VENV)/pip.installed
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
