@@ -1,0 +1,31 @@
+// The plain types that kernels and device.cuh exchange.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "core/types.h"
+
+namespace dilconv::cuda {
+
+constexpr int kWarp = 32;
+// Per block, on the smallest supported GPU (sm_86).
+constexpr std::size_t kMostSharedBytes = 99 << 10;
+
+// The type in which sums of T are kept.
+template <class T>
+using Accumulator =
+    std::conditional_t<std::is_same_v<T, double>, double,
+                       std::conditional_t<std::is_same_v<T, std::int8_t>, std::int32_t, float>>;
+
+// N elements that move in one aligned load or store.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+// One lane's share of a tensor-core operand or result.
+template <class T, int N>
+using Fragment = T[N];
+
+}  // namespace dilconv::cuda

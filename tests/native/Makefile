@@ -1,0 +1,96 @@
+# Tests of the kernels that need no torch. Each NAME_test.cpp is written over harness.h and linked
+# against every back end:
+#
+#   make cpu        the CPU kernels, under AddressSanitizer and UBSan
+#   make arm        the same for aarch64, under qemu-user
+#   make emulated   the CUDA kernels on the host emulator, under the sanitizers
+#   make gpu        the CUDA kernels on a GPU
+#   make compile    every .cu file for sm_80 and sm_90, failing on register spills
+#   make check      all that needs no GPU
+#
+# `make cpu-conv ARGS="..."` runs one program. NAME_test.cu programs hold kernels of their own, and
+# run only emulated or on a GPU.
+
+CSRC := ../../csrc
+BUILD ?= ../../build/native
+ARM_CXX ?= aarch64-linux-gnu-g++
+NVCC ?= nvcc
+GPU_ARCH ?= native
+
+TESTS := $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
+CUDA_TESTS := $(TESTS) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
+CPU_SOURCES := $(shell cd $(CSRC) && find cpu -name '*.cpp')
+CUDA_SOURCES := $(shell cd $(CSRC) && find cuda -name '*.cu' -o -path 'cuda/*.cpp')
+vpath %.cpp $(CSRC)
+vpath %.cu $(CSRC)
+
+INCLUDES := -I. -I$(CSRC)
+HOST := -std=c++20 -ffp-contract=off -Wall -Wextra -Werror -Wno-psabi -pthread -MMD -MP $(INCLUDES)
+SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+EMULATE := -Iemulator -DDILCONV_TEST_CUDA -fno-strict-aliasing
+DEVICE := -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -MMD -MP $(INCLUDES) \
+          -DDILCONV_TEST_CUDA
+
+objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
+EMULATOR := $(call objects,runtime,$(wildcard emulator/*.cpp))
+
+.PHONY: check cpu arm emulated gpu compile clean
+.SECONDARY:
+.DELETE_ON_ERROR:
+
+check: cpu arm emulated compile
+cpu: $(TESTS:%=cpu-%)
+arm: $(TESTS:%=arm-%)
+emulated: $(CUDA_TESTS:%=emulated-%)
+gpu: $(CUDA_TESTS:%=gpu-%)
+
+cpu-%: $(BUILD)/cpu/%_test
+	$< $(ARGS)
+arm-%: $(BUILD)/arm/%_test
+	qemu-aarch64 -cpu max $< $(ARGS)
+emulated-%: $(BUILD)/emulated/%_test
+	$< $(ARGS)
+gpu-%: $(BUILD)/gpu/%_test
+	$(GPU_RUNNER) $< $(ARGS)
+
+$(BUILD)/cpu/%_test: $(call objects,cpu,%_test configurations harness_host $(CPU_SOURCES))
+	$(CXX) $(SANITIZE) -pthread $^ -o $@
+$(BUILD)/arm/%_test: $(call objects,arm,%_test configurations harness_host $(CPU_SOURCES))
+	$(ARM_CXX) -static -pthread $^ -o $@
+$(BUILD)/emulated/%_test: $(call objects,emulated,%_test configurations harness_host $(CUDA_SOURCES)) \
+                          $(EMULATOR)
+	$(CXX) $(SANITIZE) -pthread $^ -o $@
+$(BUILD)/gpu/%_test: $(call objects,gpu,%_test configurations harness_gpu $(CUDA_SOURCES))
+	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
+
+$(BUILD)/cpu/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(HOST) $(SANITIZE) -O1 -c $< -o $@
+$(BUILD)/arm/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(ARM_CXX) $(HOST) -O1 -c $< -o $@
+$(BUILD)/runtime/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(HOST) -O2 -fPIC -fcf-protection=none -c $< -o $@
+
+define cuda_rules
+$(BUILD)/emulated/%.o: %.$1
+	@mkdir -p $$(@D)
+	$(CXX) $(EMULATE) $(HOST) $(SANITIZE) -Og -x c++ -c $$< -o $$@
+$(BUILD)/gpu/%.o: %.$1
+	@mkdir -p $$(@D)
+	$(NVCC) $(DEVICE) -O2 -lineinfo -arch=$(GPU_ARCH) -c $$< -o $$@
+endef
+$(foreach suffix,cpp cu,$(eval $(call cuda_rules,$(suffix))))
+
+# The PTX is the same for both, so the front end runs once.
+compile: $(patsubst %.cu,$(BUILD)/compile/%.fatbin,$(filter %.cu,$(CUDA_SOURCES)))
+$(BUILD)/compile/%.fatbin: %.cu
+	@mkdir -p $(@D)
+	$(NVCC) $(DEVICE) -Xptxas --warn-on-spills,--warning-as-error \
+	  -arch=compute_80 -code=sm_80,sm_90 -fatbin $< -o $@
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
