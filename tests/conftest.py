@@ -1,0 +1,48 @@
+"""Every test runs on the native kernels, from a fixed seed, into poisoned results."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import dilconv
+from dilconv import _cpu, _planning
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+RECORDED_CASES = Path(__file__).parents[2] / "shared" / "cases" / "tensorflow.jsonl"
+
+
+@pytest.fixture(autouse=True)
+def _native_kernels(monkeypatch):
+    allocate = _planning.allocate
+
+    def poisoned(*args):
+        result = allocate(*args)
+        return result.fill_(float("nan") if result.is_floating_point() else 85)
+
+    monkeypatch.setattr(_planning, "allocate", poisoned)
+    if "cuda" in DEVICES:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    with dilconv.options.override(vendor=False):
+        yield
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=_cpu.available_isas())
+def isa(request):
+    with dilconv.options.override(isa=request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def tensorflow_cases():
+    """Results recorded from TensorFlow, one dictionary a case. They live outside the project."""
+    if not RECORDED_CASES.exists():
+        pytest.skip("the recorded TensorFlow results are absent")
+    return [json.loads(line) for line in RECORDED_CASES.read_text().splitlines()]
