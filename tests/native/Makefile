@@ -19,6 +19,7 @@ GPU_ARCH ?= native
 
 TESTS := $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
 CUDA_TESTS := $(TESTS) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
+SUPPORT := checker configurations geometries reference tensor
 CPU_SOURCES := $(shell cd $(CSRC) && find cpu -name '*.cpp')
 CUDA_SOURCES := $(shell cd $(CSRC) && find cuda -name '*.cu' -o -path 'cuda/*.cpp')
 vpath %.cpp $(CSRC)
@@ -53,14 +54,14 @@ emulated-%: $(BUILD)/emulated/%_test
 gpu-%: $(BUILD)/gpu/%_test
 	$(GPU_RUNNER) $< $(ARGS)
 
-$(BUILD)/cpu/%_test: $(call objects,cpu,%_test configurations harness_host $(CPU_SOURCES))
+$(BUILD)/cpu/%_test: $(call objects,cpu,%_test $(SUPPORT) harness_host $(CPU_SOURCES))
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/arm/%_test: $(call objects,arm,%_test configurations harness_host $(CPU_SOURCES))
+$(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) harness_host $(CPU_SOURCES))
 	$(ARM_CXX) -static -pthread $^ -o $@
-$(BUILD)/emulated/%_test: $(call objects,emulated,%_test configurations harness_host $(CUDA_SOURCES)) \
+$(BUILD)/emulated/%_test: $(call objects,emulated,%_test $(SUPPORT) harness_host $(CUDA_SOURCES)) \
                           $(EMULATOR)
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/gpu/%_test: $(call objects,gpu,%_test configurations harness_gpu $(CUDA_SOURCES))
+$(BUILD)/gpu/%_test: $(call objects,gpu,%_test $(SUPPORT) harness_gpu $(CUDA_SOURCES))
 	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
 
 $(BUILD)/cpu/%.o: %.cpp

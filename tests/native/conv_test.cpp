@@ -1,0 +1,276 @@
+// Every convolution plan, and the epilogue gradient's, against the plain-loop reference.
+#include <algorithm>
+#include <cmath>
+
+#include "checker.h"
+#include "geometries.h"
+#include "reference.h"
+
+namespace dilconv::test {
+namespace {
+
+using std::to_string;
+
+DType draw_float_type(Random& random) {
+  return random.pick({DType::float32, DType::float32, DType::float32, DType::bfloat16,
+                      DType::bfloat16, DType::float16, DType::float64});
+}
+
+DType scalar_type(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
+
+// Mostly the format that the case's other tensors have.
+Format draw_format(Format usual, bool written, Random& random) {
+  if (!random.one_in(4)) return usual;
+  return random.pick({Format::channels_first, Format::channels_last, Format::scattered,
+                      written ? Format::scattered : Format::broadcast});
+}
+
+Tensor make_vector(DType dtype, Index size, Random& random) {
+  return Tensor(scalar_type(dtype), {1, size, 1, 1, 1}, Format::channels_first, random);
+}
+
+double norm_of(const Values& values) {
+  double sum = 0;
+  for (double value : values) sum += std::isnan(value) ? 0 : value * value;
+  return std::sqrt(sum);
+}
+
+class ConvCase {
+ public:
+  explicit ConvCase(unsigned seed) : random_(seed), p_(draw_geometry(seed % kFamilies, random_)) {
+    p_.pass = static_cast<Pass>(seed / kFamilies % 3);
+    quantized_ = p_.pass == Pass::forward && random_.one_in(4);
+    p_.dtype = quantized_ ? DType::int8 : draw_float_type(random_);
+    integers_ = quantized_ || !random_.one_in(3);
+    make_operands();
+    make_epilogue();
+    compute_expected();
+  }
+
+  void run(const Configuration& configuration) {
+    const char* pass =
+        std::array{"forward", "input_grad", "weight_grad"}[static_cast<int>(p_.pass)];
+    for_each_accepting(pass, pass + describe() + "\n  " + configuration.name,
+                       backend::plan_conv(p_, configuration.settings),
+                       [&](const Plan& plan) { check(plan); });
+  }
+
+ private:
+  int written() const { return std::array{kOutput, kInput, kWeight}[static_cast<int>(p_.pass)]; }
+  Index result_channels() const {
+    return p_.groups * (p_.pass == Pass::forward ? p_.out_channels : p_.in_channels);
+  }
+
+  Tensor make_tensor(int buffer) {
+    const auto& [d, h, w] = p_.axes;
+    const Shape shape =
+        buffer == kWeight
+            ? Shape{p_.groups * p_.out_channels, p_.in_channels, d.taps, h.taps, w.taps}
+        : buffer == kInput
+            ? Shape{p_.batch, p_.groups * p_.in_channels, d.input, h.input, w.input}
+            : Shape{p_.batch, p_.groups * p_.out_channels, d.output, h.output, w.output};
+    const bool quads = quantized_ && buffer != kWeight && shape[1] % 4 == 0 && random_.one_in(2);
+    Tensor tensor(p_.dtype, shape,
+                  quads ? Format::quads : draw_format(format_, buffer == written(), random_),
+                  random_);
+    // The ends of the int8 range are where 16-bit partial sums saturate.
+    const bool ends = random_.one_in(3);
+    if (buffer != written()) {
+      tensor.fill([&]() -> double {
+        if (quantized_) return ends ? random_.pick({-128, 127}) : random_.between(-128, 127);
+        return integers_ ? random_.between(-3, 3) : random_.normal();
+      });
+    }
+    return tensor;
+  }
+
+  void make_operands() {
+    format_ = random_.pick({Format::channels_first, Format::channels_last});
+    for (int buffer : {kInput, kWeight, kOutput}) tensors_[buffer] = make_tensor(buffer);
+    p_.input = tensors_[kInput].strides();
+    p_.weight = tensors_[kWeight].strides();
+    p_.output = tensors_[kOutput].strides();
+    if (p_.pass != Pass::weight_grad && !quantized_ && random_.one_in(5)) {
+      Tensor& source = tensors_[p_.pass == Pass::forward ? kInput : kOutput];
+      source.set(random_.between(0, source.values().size() - 1), NAN);
+    }
+  }
+
+  // Powers of two keep integer cases exact, and make ties for int8 to round.
+  double draw_scale(double unit) {
+    const bool exact = quantized_ ? random_.one_in(2) : integers_;
+    return unit * (exact ? random_.pick({0.5, 1.0, -2.0}) : static_cast<float>(random_.normal()));
+  }
+
+  void make_vector_of(int buffer, Index size, double unit) {
+    tensors_[buffer] = make_vector(p_.dtype, size, random_);
+    tensors_[buffer].fill([&] { return draw_scale(unit); });
+  }
+
+  void make_epilogue() {
+    if (p_.pass == Pass::weight_grad) return;
+    if (random_.one_in(2)) make_vector_of(kBias, result_channels(), 2);
+    if (p_.pass == Pass::input_grad || (!quantized_ && random_.one_in(3))) return;
+    const double unit = quantized_ ? 0x1p-9 : 0.25;
+    p_.epilogue = {static_cast<Activation>(random_.between(0, quantized_ ? 1 : 9)), 0.25,
+                   draw_scale(unit), draw_scale(1)};
+    if (random_.one_in(2)) make_vector_of(kConvScale, result_channels(), unit);
+    if (random_.one_in(2)) {
+      tensors_[kSide] = make_tensor(kSide);
+      p_.side = tensors_[kSide].strides();
+      if (random_.one_in(2)) make_vector_of(kSideScale, 1, 1);
+    }
+    if (!quantized_ && random_.one_in(3)) tensors_[kPreactivation] = tensors_[kOutput].twin();
+  }
+
+  void compute_expected() {
+    std::array<Values, 8> values;
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = tensors_[i].values();
+    const Sums sums = convolve(p_, values[kInput], values[kWeight], values[kOutput]);
+    const Index cells = p_.pass == Pass::forward ? p_.output_cells() : p_.input_cells();
+    const auto at = [&](int buffer, std::size_t i, double otherwise) {
+      return tensors_[buffer] ? values[buffer][i] : otherwise;
+    };
+    double largest_scale = 0;
+    for (std::size_t i = 0; i < sums.values.size(); ++i) {
+      const Index channel = i / cells % result_channels();
+      const double scale = at(kConvScale, channel, p_.epilogue.conv_scale);
+      const double side = at(kSide, i, 0), bias = at(kBias, channel, 0);
+      const double side_scale = at(kSideScale, 0, p_.epilogue.side_scale);
+      double t = scale * sums.values[i] + side_scale * side + bias;
+      if (quantized_) {
+        const float scaled = static_cast<float>(sums.values[i]) * static_cast<float>(scale);
+        t = std::fmaf(side, side_scale, scaled) + static_cast<float>(bias);
+        t = std::clamp(std::nearbyint(t), -128.0, 127.0);
+      }
+      argument_.push_back(t);
+      expected_.push_back(activate(p_.epilogue.activation, p_.epilogue.negative_slope, t));
+      largest_scale = std::max(largest_scale, std::fabs(scale));
+    }
+    least_norm_ = std::max(largest_scale * sums.norm, norm_of(argument_));
+  }
+
+  void execute_once(const Plan& plan) {
+    tensors_[written()].poison();
+    tensors_[kPreactivation].poison();
+    std::vector<Memory> buffers;
+    for (const Tensor& tensor : tensors_) buffers.push_back(tensor.memory());
+    execute(plan, buffers);
+  }
+
+  void check(const Plan& plan) {
+    execute_once(plan);
+    const Tensor& result = tensors_[written()];
+    const bool exact = quantized_ || (integers_ && plan.algorithm != "winograd");
+    const bool piecewise_linear = p_.epilogue.activation <= Activation::leaky_relu;
+    const double limit = error_limit(p_.dtype, plan);
+    compare("result", result, expected_, p_.dtype, exact && piecewise_linear ? 0 : limit,
+            least_norm_);
+    if (tensors_[kPreactivation]) {
+      compare("preactivation", tensors_[kPreactivation], argument_, p_.dtype, exact ? 0 : limit,
+              least_norm_);
+    }
+    if (!integers_ && random_.one_in(3)) {
+      const Values first = result.values();
+      execute_once(plan);
+      compare("repeated result", result, first, p_.dtype, 0);
+    }
+  }
+
+  std::string describe() const {
+    std::string text = std::string(" ") + name_of(p_.dtype) +
+                       (integers_ ? " integers" : " normal") + " batch=" + to_string(p_.batch) +
+                       " groups=" + to_string(p_.groups) +
+                       " channels=" + to_string(p_.in_channels) + ">" + to_string(p_.out_channels) +
+                       " activation=" + to_string(static_cast<int>(p_.epilogue.activation));
+    for (const Axis& a : p_.axes) {
+      text += " (" + to_string(a.input) + ">" + to_string(a.output) + " k" + to_string(a.taps) +
+              " s" + to_string(a.stride) + " d" + to_string(a.dilation) + " p" + to_string(a.pad) +
+              ")";
+    }
+    return text + "\n  strides: input " + tensors_[kInput].describe() + "; weight " +
+           tensors_[kWeight].describe() + "; output " + tensors_[kOutput].describe() + "; side " +
+           tensors_[kSide].describe();
+  }
+
+  Random random_;
+  ConvProblem p_;
+  bool quantized_, integers_;
+  Format format_;
+  std::array<Tensor, 8> tensors_;
+  Values argument_, expected_;
+  double least_norm_;
+};
+
+void run_epilogue_grad_case(unsigned seed) {
+  Random random(seed);
+  EpilogueGradProblem p;
+  p.dtype = draw_float_type(random);
+  p.activation = static_cast<Activation>(random.between(0, 9));
+  p.negative_slope = 0.25;
+  p.batch = random.between(1, 3);
+  p.channels = random.pick({1, 3, 8, 16, 17, 33, 64, 300});
+  p.size[2] = random.between(1, 8000 / p.channels);
+  for (int a = random.between(0, 1); a < 2 && random.one_in(2); ++a) {
+    p.size[a] = random.between(2, 5);
+    p.size[2] = ceil_div(p.size[2], p.size[a]);
+  }
+  const Shape shape{p.batch, p.channels, p.size[0], p.size[1], p.size[2]};
+  const Format format = random.pick({Format::channels_first, Format::channels_last});
+  Tensor grad(p.dtype, shape, draw_format(format, false, random), random), saved, result, bias_grad;
+  grad.fill([&]() -> double { return random.between(-3, 3); });
+  if (p.activation != Activation::none) {
+    saved = Tensor(p.dtype, shape, draw_format(format, false, random), random);
+    saved.fill([&] {
+      // Multiples of a quarter, which hit the kinks at 0 and 6 but not those of hardswish.
+      const double x = random.between(-28, 28) / 4.0;
+      if (saves_argument(p.activation)) return x + 0.125;
+      return activate(p.activation, p.negative_slope, x);
+    });
+    result = Tensor(p.dtype, shape, draw_format(format, true, random), random);
+  }
+  if (!result || !random.one_in(3)) bias_grad = make_vector(p.dtype, p.channels, random);
+  p.grad = grad.strides();
+  p.saved = saved.strides();
+  p.result = result.strides();
+
+  Values expected = grad.values(), sums(p.channels);
+  const Values saved_values = saved.values();
+  const double least_norm = norm_of(expected);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (saved) expected[i] *= derivative(p.activation, p.negative_slope, saved_values[i]);
+    sums[i / (p.size[0] * p.size[1] * p.size[2]) % p.channels] += expected[i];
+  }
+  std::string text = std::string("epilogue_grad ") + name_of(p.dtype) +
+                     " activation=" + to_string(static_cast<int>(p.activation)) + " shape";
+  for (Index size : shape) text += " " + to_string(size);
+  text += "\n  strides: grad " + grad.describe() + "; saved " + saved.describe() + "; result " +
+          result.describe() + "\n  ";
+  for (const Configuration& configuration : configurations(seed)) {
+    const auto check = [&](const Plan& plan) {
+      result.poison();
+      bias_grad.poison();
+      execute(plan, {grad.memory(), saved.memory(), result.memory(), bias_grad.memory()});
+      const double limit = p.activation <= Activation::leaky_relu ? 0 : error_limit(p.dtype, plan);
+      if (result) compare("result", result, expected, p.dtype, limit, least_norm);
+      if (bias_grad) compare("bias_grad", bias_grad, sums, scalar_type(p.dtype), limit, least_norm);
+    };
+    for_each_accepting("epilogue_grad", text + configuration.name,
+                       backend::plan_epilogue_grad(p, configuration.settings), check);
+  }
+}
+
+void run_case(unsigned seed) {
+  ConvCase conv(seed);
+  for (const Configuration& configuration : configurations(seed / (3 * kFamilies))) {
+    conv.run(configuration);
+  }
+  if (seed % 7 == 0) run_epilogue_grad_case(seed);
+}
+
+}  // namespace
+}  // namespace dilconv::test
+
+int main(int argc, char** argv) {
+  return dilconv::test::run_cases(argc, argv, 480, dilconv::test::run_case);
+}

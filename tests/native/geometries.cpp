@@ -1,0 +1,90 @@
+#include "geometries.h"
+
+namespace dilconv::test {
+namespace {
+
+enum Family { mixed, wide, narrow, depthwise, far, strided, long_rows, extreme };
+
+constexpr double kMostProducts = 1.5e6;
+constexpr double kMostElements = 4e4;
+
+Index near_tile_edge(Random& random, std::initializer_list<Index> edges) {
+  return random.pick(edges) + random.pick({-1, 0, 0, 0, 1});
+}
+
+void draw_channels(ConvProblem& p, int family, Random& random) {
+  const auto draw = [&]() -> Index {
+    if (family == wide) return near_tile_edge(random, {16, 24, 32, 48, 64, 72, 96, 128, 136});
+    if (family == far) return random.pick({4, 8, 16, 20, 32, 40});
+    return random.between(1, family == narrow || family == strided ? 17 : 8);
+  };
+  p.in_channels = draw();
+  p.out_channels = draw();
+  p.groups = random.pick({1, 1, 1, 2, 3});
+  if (family == depthwise || (family > far && random.one_in(3))) {
+    p.in_channels = 1;
+    p.out_channels = random.pick({1, 1, 1, 1, 2, 3});
+    p.groups = random.one_in(2) ? random.between(1, 6) : near_tile_edge(random, {8, 16, 32, 64});
+  }
+}
+
+Axis draw_axis(int family, bool last, bool unit_stride, Random& random) {
+  Axis axis;
+  axis.input = random.between(1, last ? 36 : 13);
+  axis.taps = random.pick({1, 2, 3, 3, 3, 3, 4, 5, 7});
+  axis.dilation = random.pick({1, 1, 2, 2, 3, 4, 6});
+  axis.stride = unit_stride ? 1 : random.between(1, 4);
+  if (family == far) axis.dilation = random.between(axis.input / 3 + 1, axis.input + 2);
+  if (family == long_rows && last) {
+    axis.input = near_tile_edge(random, {64, 128, 256, 512, 1024, 2304});
+    axis.taps = random.pick({2, 3, 3, 5, 7, 9, 11, 17, 35});
+    axis.dilation = random.pick({1, 2, 5, 16, 33, 128});
+  }
+  const Index huge = random.pick({Index{1} << 20, (Index{1} << 31) - 1, Index{1} << 40});
+  const bool vast = family == extreme && random.one_in(2);
+  if (vast && random.one_in(2)) axis.stride = huge;
+  if (vast && (axis.stride != huge || random.one_in(2))) axis.dilation = huge;
+  const Index reach = (axis.taps - 1) * axis.dilation;
+  Index after = 0;
+  switch (random.between(0, axis.dilation == huge ? 2 : 5)) {
+    case 0:
+    case 1:  // same
+      axis.pad = reach / 2;
+      after = reach - axis.pad;
+      break;
+    case 2:  // causal
+      axis.pad = reach;
+      break;
+    case 3:  // valid
+      break;
+    default:
+      axis.pad = random.between(0, reach + 2);
+      after = random.between(0, reach + 2);
+  }
+  if (axis.stride == huge && random.one_in(2)) axis.pad += huge;
+  axis.output = std::max<Index>(axis.pad + axis.input + after - reach - 1, 0) / axis.stride + 1;
+  return axis;
+}
+
+}  // namespace
+
+ConvProblem draw_geometry(int family, Random& random) {
+  const int rank = family == long_rows ? random.pick({1, 1, 2}) : random.pick({1, 2, 2, 3});
+  for (;;) {
+    ConvProblem p;
+    p.rank = rank;
+    p.batch = random.pick({1, 1, 2, 3, 5});
+    draw_channels(p, family, random);
+    const bool unit_stride = family != strided && !random.one_in(family == mixed ? 2 : 6);
+    for (int a = kAxes - rank; a < kAxes; ++a) {
+      p.axes[a] = draw_axis(family, a == kAxes - 1, unit_stride, random);
+    }
+    const double cells = 1.0 * p.batch * p.groups * std::max(p.input_cells(), p.output_cells());
+    if (cells * p.in_channels * p.out_channels * p.taps() <= kMostProducts &&
+        cells * std::max(p.in_channels, p.out_channels) <= kMostElements) {
+      return p;
+    }
+  }
+}
+
+}  // namespace dilconv::test

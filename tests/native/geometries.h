@@ -1,0 +1,13 @@
+// Seeded convolution geometries, in families that reach each kind of kernel and its tile edges.
+#pragma once
+
+#include "tensor.h"
+
+namespace dilconv::test {
+
+constexpr int kFamilies = 8;
+
+// Sets the rank, batch, groups, channels and axes.
+ConvProblem draw_geometry(int family, Random& random);
+
+}  // namespace dilconv::test
