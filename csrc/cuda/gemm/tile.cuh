@@ -1,0 +1,178 @@
+// A GEMM tile in shared memory, and its product on tensor cores or with plain FMAs.
+//
+// Operands lie in panels of 128-byte lines. The eight 16-byte chunks of a line are permuted by its
+// number, so that eight lines of one chunk, or one line of eight, meet no bank twice. A line runs
+// along the depth (the index summed over), or, when kTransposed, along the rows of the operand.
+#pragma once
+
+#include "cuda/device.cuh"
+
+namespace dilconv::cuda {
+
+constexpr int kChunkBytes = 16;
+constexpr int kChunksPerLine = 8;
+constexpr int kLineBytes = kChunkBytes * kChunksPerLine;
+constexpr int kGemmThreads = 128;
+constexpr int kGemmRows = 128;
+// The block copies this many lines at once, a chunk per thread.
+constexpr int kLinesPerCopy = kGemmThreads / kChunksPerLine;
+
+DILCONV_DEVICE int chunk_offset(int line, int chunk) {
+  return line * kLineBytes + (chunk ^ (line & 7)) * kChunkBytes;
+}
+
+// kGemmRows x kColumns sums, over four warps. A stage holds kDepth of both operands.
+template <class T, bool kTensorCoresT, int kColumnsT, bool kTransposed>
+struct Tile {
+  using Element = T;
+  using Sum = Accumulator<T>;
+  static constexpr bool kTensorCores = kTensorCoresT;
+  static constexpr int kColumns = kColumnsT;
+  static constexpr int kPerChunk = kChunkBytes / sizeof(T);
+  static constexpr int kDepth = kPerChunk * kChunksPerLine;
+  static constexpr int kLeftBytes = kGemmRows * kLineBytes;
+  static constexpr int kStageBytes =
+      kLeftBytes + (kTransposed && kColumns < kDepth ? kDepth : kColumns) * kLineBytes;
+
+  static constexpr int kWarpsAcross = kColumns > 32 ? 2 : 1;
+  static constexpr int kWarpRows = kGemmRows * kWarpsAcross / (kGemmThreads / kWarp);
+  static constexpr int kWarpColumns = kColumns / kWarpsAcross;
+  // Lanes form an 8x4 grid. Each owns these many rows and columns, in runs.
+  static constexpr int kLaneRows = kWarpRows / 8, kLaneColumns = kWarpColumns / 4;
+  static constexpr int kRowRun = !kTensorCores && kTransposed ? kPerChunk : 1;
+  static constexpr int kColumnRun = kTensorCores ? 2 : kRowRun;
+
+  Fragment<Sum, 4> fragments[kLaneRows / 2][kLaneColumns / 2] = {};
+
+  DILCONV_DEVICE static int lane() { return thread_index() % kWarp; }
+  DILCONV_DEVICE static int warp_row() { return thread_index() / kWarp / kWarpsAcross * kWarpRows; }
+  DILCONV_DEVICE static int warp_column() {
+    return thread_index() / kWarp % kWarpsAcross * kWarpColumns;
+  }
+  DILCONV_DEVICE static int row(int r) {
+    return warp_row() + (r / kRowRun * 8 + lane() / 4) * kRowRun + r % kRowRun;
+  }
+  DILCONV_DEVICE static int column(int c) {
+    return warp_column() + (c / kColumnRun * 4 + lane() % 4) * kColumnRun + c % kColumnRun;
+  }
+  DILCONV_DEVICE Sum& sum(int r, int c) { return fragments[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+
+  // Calls body(r, c) for each of the lane's sums.
+  template <class Body>
+  DILCONV_DEVICE static void each(Body body) {
+    DILCONV_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      DILCONV_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) body(r, c);
+    }
+  }
+
+  // The byte offset of an operand's element.
+  DILCONV_DEVICE static int offset(unsigned row, unsigned depth) {
+    const unsigned line = kTransposed ? row / kDepth * kDepth + depth : row;
+    const unsigned place = kTransposed ? row % kDepth : depth;
+    return chunk_offset(line, place / kPerChunk) + place % kPerChunk * sizeof(T);
+  }
+
+  DILCONV_DEVICE void accumulate(const char* stage) {
+    if constexpr (kTensorCores) {
+      multiply_on_tensor_cores(stage, stage + kLeftBytes);
+    } else if constexpr (kTransposed) {
+      multiply_transposed(stage, stage + kLeftBytes);
+    } else {
+      multiply_along_lines(stage, stage + kLeftBytes);
+    }
+  }
+
+ private:
+  using Chunk = Pack<T, kPerChunk>;
+
+  DILCONV_DEVICE static Chunk read(const char* operand, int row, int depth) {
+    return *reinterpret_cast<const Chunk*>(operand + offset(row, depth));
+  }
+
+  // 16 rows by two chunks of depth: one left fragment, or two right ones.
+  template <bool kLeft>
+  DILCONV_DEVICE static void load_fragments(Fragment<std::uint32_t, 4>& words, const char* operand,
+                                            int row, int depth) {
+    const auto row_half = [](int matrix) { return kLeft ? matrix % 2 : matrix / 2; };
+    const auto depth_half = [](int matrix) { return kLeft ? matrix / 2 : matrix % 2; };
+    if constexpr (kTransposed && sizeof(T) == 4) {
+      // ldmatrix transposes only 16-bit cells. Both operands take the depth in this same permuted
+      // order, which spreads the lanes over all banks.
+      DILCONV_UNROLL
+      for (int m = 0; m < 4; ++m) {
+        const int at =
+            offset(row + 8 * row_half(m) + lane() / 4, depth + lane() % 4 * 2 + depth_half(m));
+        words[m] = *reinterpret_cast<const std::uint32_t*>(operand + at);
+      }
+    } else {
+      const int matrix = lane() / 8, line = lane() % 8;
+      load_matrices<kTransposed>(
+          words,
+          operand + offset(row + 8 * row_half(matrix) + (kTransposed ? 0 : line),
+                           depth + kPerChunk * depth_half(matrix) + (kTransposed ? line : 0)));
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      DILCONV_UNROLL
+      for (std::uint32_t& word : words) word = round_to_tf32(word);
+    }
+  }
+
+  DILCONV_DEVICE void multiply_on_tensor_cores(const char* left, const char* right) {
+    DILCONV_UNROLL
+    for (int depth = 0; depth < kDepth; depth += 2 * kPerChunk) {
+      Fragment<std::uint32_t, 4> a[kWarpRows / 16], b[kWarpColumns / 16];
+      DILCONV_UNROLL
+      for (int i = 0; i < kWarpRows / 16; ++i)
+        load_fragments<true>(a[i], left, warp_row() + 16 * i, depth);
+      DILCONV_UNROLL
+      for (int j = 0; j < kWarpColumns / 16; ++j) {
+        load_fragments<false>(b[j], right, warp_column() + 16 * j, depth);
+      }
+      DILCONV_UNROLL
+      for (int i = 0; i < kWarpRows / 16; ++i) {
+        DILCONV_UNROLL
+        for (int j = 0; j < kWarpColumns / 8; ++j) {
+          const Fragment<std::uint32_t, 2> half = {b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]};
+          multiply_matrices<T>(fragments[i][j], a[i], half);
+        }
+      }
+    }
+  }
+
+  DILCONV_DEVICE void multiply_along_lines(const char* left, const char* right) {
+    DILCONV_NO_UNROLL
+    for (int depth = 0; depth < kDepth; depth += kPerChunk) {
+      Chunk a[kLaneRows], b[kLaneColumns];
+      DILCONV_UNROLL
+      for (int r = 0; r < kLaneRows; ++r) a[r] = read(left, row(r), depth);
+      DILCONV_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) b[c] = read(right, column(c), depth);
+      DILCONV_UNROLL
+      for (int i = 0; i < kPerChunk; ++i) {
+        each([&](int r, int c) { sum(r, c) += a[r].at[i] * b[c].at[i]; });
+      }
+    }
+  }
+
+  DILCONV_DEVICE void multiply_transposed(const char* left, const char* right) {
+    DILCONV_NO_UNROLL
+    for (int first = 0; first < kDepth; first += 4) {
+      DILCONV_UNROLL
+      for (int depth = first; depth < first + 4; ++depth) {
+        Chunk a[kLaneRows / kPerChunk], b[kLaneColumns / kPerChunk];
+        DILCONV_UNROLL
+        for (int r = 0; r < kLaneRows; r += kPerChunk) a[r / kPerChunk] = read(left, row(r), depth);
+        DILCONV_UNROLL
+        for (int c = 0; c < kLaneColumns; c += kPerChunk)
+          b[c / kPerChunk] = read(right, column(c), depth);
+        each([&](int r, int c) {
+          sum(r, c) += a[r / kPerChunk].at[r % kPerChunk] * b[c / kPerChunk].at[c % kPerChunk];
+        });
+      }
+    }
+  }
+};
+
+}  // namespace dilconv::cuda
