@@ -1,14 +1,28 @@
 """Builds the native libraries. The metadata is in pyproject.toml."""
 
+import os
+import re
+import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pybind11
+import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 SOURCES = Path("csrc")
 # Contraction would fuse the int8 epilogue's separately rounded steps; kernels spell out their FMAs.
 HOST_FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
+# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later GPUs.
+DEVICE_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-arch=compute_80",
+    "-code=sm_80,sm_90,compute_80",
+    "-Xcompiler=-fvisibility=hidden",
+]
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 
 
@@ -29,4 +43,54 @@ def cpu_library() -> Extension:
     return library
 
 
-setup(ext_modules=[cpu_library()], cmdclass={"build_ext": cpp_extension.BuildExtension})
+def find_cuda_toolkit() -> Path:
+    """The root of a toolkit that suits this torch. Raises LookupError with the reason."""
+    if torch.version.cuda is None:
+        raise LookupError("this PyTorch is not built for CUDA")
+    home = cpp_extension.CUDA_HOME
+    nvcc = (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+    if not nvcc:
+        raise LookupError("there is no nvcc under CUDA_HOME or on PATH")
+    # The nvcc found may be a wrapper script, whose own place says nothing about the toolkit's.
+    steps = subprocess.getoutput(shlex.join([nvcc, "--dryrun", "-c", "any.cu"]))
+    found = re.search(r"_HERE_=([^\n]+).*__CUDACC_VER_MAJOR__=(\d+)", steps, re.DOTALL)
+    if not found:
+        raise LookupError(f"{nvcc} does not work: {steps}")
+    if found[2] != torch.version.cuda.split(".")[0] or int(found[2]) < 12:
+        raise LookupError(
+            f"nvcc is from CUDA {found[2]} and PyTorch from CUDA {torch.version.cuda}; "
+            "they must share a major version, 12 or later"
+        )
+    return Path(found[1]).parent
+
+
+def cuda_libraries() -> list[Extension]:
+    """The CUDA library if DILCONV_BUILD_CUDA is 1, or if it is unset and a toolkit is at hand."""
+    wanted = os.environ.get("DILCONV_BUILD_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        raise SystemExit(f"DILCONV_BUILD_CUDA must be 0 or 1, not {wanted!r}")
+    if wanted == "0":
+        return []
+    try:
+        cpp_extension.CUDA_HOME = str(find_cuda_toolkit())
+    except LookupError as reason:
+        if wanted:
+            raise SystemExit(f"DILCONV_BUILD_CUDA=1, but {reason}") from None
+        print(f"Building without the CUDA library: {reason}")
+        return []
+    library = cpp_extension.CUDAExtension(
+        "dilconv._cuda",
+        [*find("cuda", "*.cu"), *find("cuda", "*.cpp"), "csrc/bindings/cuda_module.cpp"],
+        include_dirs=[str(SOURCES.resolve()), pybind11.get_include()],
+        extra_compile_args={"cxx": HOST_FLAGS, "nvcc": DEVICE_FLAGS},
+        depends=[*find(".", "*.h"), *find(".", "*.cuh")],
+    )
+    # It is given addresses and a stream, so it needs nothing of torch.
+    library.libraries = ["cudart"]
+    return [library]
+
+
+setup(
+    ext_modules=[cpu_library(), *cuda_libraries()],
+    cmdclass={"build_ext": cpp_extension.BuildExtension},
+)

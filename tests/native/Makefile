@@ -5,6 +5,7 @@
 #   make arm        the same for aarch64, under qemu-user
 #   make emulated   the CUDA kernels on the host emulator, under the sanitizers
 #   make gpu        the CUDA kernels on a GPU
+#   make faults     shows that the emulator catches faults planted in the kernels
 #   make compile    every .cu file for sm_80 and sm_90, failing on register spills
 #   make check      all that needs no GPU
 #
@@ -28,18 +29,19 @@ vpath %.cu $(CSRC)
 INCLUDES := -I. -I$(CSRC)
 HOST := -std=c++20 -ffp-contract=off -Wall -Wextra -Werror -Wno-psabi -pthread -MMD -MP $(INCLUDES)
 SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
-EMULATE := -Iemulator -DDILCONV_TEST_CUDA -fno-strict-aliasing
+EMULATE := -Iemulator $(HOST) $(SANITIZE) -Og -DDILCONV_TEST_CUDA -fno-strict-aliasing -x c++
 DEVICE := -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -MMD -MP $(INCLUDES) \
           -DDILCONV_TEST_CUDA
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
-EMULATOR := $(call objects,runtime,$(wildcard emulator/*.cpp))
+EMULATED := $(call objects,emulated,$(SUPPORT) harness_host $(CUDA_SOURCES)) \
+            $(call objects,runtime,$(wildcard emulator/*.cpp))
 
-.PHONY: check cpu arm emulated gpu compile clean
+.PHONY: check cpu arm emulated gpu faults compile clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-check: cpu arm emulated compile
+check: emulated cpu arm compile faults
 cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%)
 emulated: $(CUDA_TESTS:%=emulated-%)
@@ -58,8 +60,7 @@ $(BUILD)/cpu/%_test: $(call objects,cpu,%_test $(SUPPORT) harness_host $(CPU_SOU
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
 $(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) harness_host $(CPU_SOURCES))
 	$(ARM_CXX) -static -pthread $^ -o $@
-$(BUILD)/emulated/%_test: $(call objects,emulated,%_test $(SUPPORT) harness_host $(CUDA_SOURCES)) \
-                          $(EMULATOR)
+$(BUILD)/emulated/%_test: $(BUILD)/emulated/%_test.o $(EMULATED)
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
 $(BUILD)/gpu/%_test: $(call objects,gpu,%_test $(SUPPORT) harness_gpu $(CUDA_SOURCES))
 	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
@@ -77,12 +78,32 @@ $(BUILD)/runtime/%.o: %.cpp
 define cuda_rules
 $(BUILD)/emulated/%.o: %.$1
 	@mkdir -p $$(@D)
-	$(CXX) $(EMULATE) $(HOST) $(SANITIZE) -Og -x c++ -c $$< -o $$@
+	$(CXX) $(EMULATE) -c $$< -o $$@
 $(BUILD)/gpu/%.o: %.$1
 	@mkdir -p $$(@D)
 	$(NVCC) $(DEVICE) -O2 -lineinfo -arch=$(GPU_ARCH) -c $$< -o $$@
 endef
 $(foreach suffix,cpp cu,$(eval $(call cuda_rules,$(suffix))))
+
+# Each fault is a source file, a sed edit of it, and a pattern that the failure must print.
+FAULTS := barrier overrun
+barrier.source := cuda/packing
+barrier.edit := /slot = values/{n;/sync_block/d}
+barrier.symptom := FAILED seed
+overrun.source := cuda/direct
+overrun.edit := s/cell < axis.input/cell <= axis.input/
+overrun.symptom := heap-buffer-overflow
+
+faults: $(FAULTS:%=fault-%)
+fault-%: $(BUILD)/faults/%.o $(BUILD)/emulated/conv_test.o $(EMULATED)
+	$(CXX) $(SANITIZE) -pthread $(filter-out %/$($*.source).o,$^) -o $(BUILD)/faults/$*
+	! $(BUILD)/faults/$* 100 > $(BUILD)/faults/$*.log 2>&1
+	grep --max-count=1 '$($*.symptom)' $(BUILD)/faults/$*.log
+.SECONDEXPANSION:
+$(FAULTS:%=$(BUILD)/faults/%.o): $(BUILD)/faults/%.o: $(CSRC)/$$($$*.source).cu Makefile
+	@mkdir -p $(@D)
+	sed '$($*.edit)' $< > $(@:.o=.cu)
+	$(CXX) $(EMULATE) -c $(@:.o=.cu) -o $@
 
 # The PTX is the same for both, so the front end runs once.
 compile: $(patsubst %.cu,$(BUILD)/compile/%.fatbin,$(filter %.cu,$(CUDA_SOURCES)))

@@ -39,7 +39,9 @@ struct Tile {
   static constexpr int kWarpColumns = kColumns / kWarpsAcross;
   // Lanes form an 8x4 grid. Each owns these many rows and columns, in runs.
   static constexpr int kLaneRows = kWarpRows / 8, kLaneColumns = kWarpColumns / 4;
-  static constexpr int kRowRun = !kTensorCores && kTransposed ? kPerChunk : 1;
+  // ldmatrix transposes only 16-bit cells. For wider ones a lane reads a chunk of rows at once.
+  static constexpr bool kReadsChunks = kTransposed && sizeof(T) > 2;
+  static constexpr int kRowRun = kReadsChunks ? kPerChunk : 1;
   static constexpr int kColumnRun = kTensorCores ? 2 : kRowRun;
 
   Fragment<Sum, 4> fragments[kLaneRows / 2][kLaneColumns / 2] = {};
@@ -53,7 +55,11 @@ struct Tile {
     return warp_row() + (r / kRowRun * 8 + lane() / 4) * kRowRun + r % kRowRun;
   }
   DILCONV_DEVICE static int column(int c) {
-    return warp_column() + (c / kColumnRun * 4 + lane() % 4) * kColumnRun + c % kColumnRun;
+    if constexpr (kTensorCores && kReadsChunks) {
+      return warp_column() + c / 8 * 32 + (lane() % 4 * 2 + c % 2) * kPerChunk + c / 2 % kPerChunk;
+    } else {
+      return warp_column() + (c / kColumnRun * 4 + lane() % 4) * kColumnRun + c % kColumnRun;
+    }
   }
   DILCONV_DEVICE Sum& sum(int r, int c) { return fragments[r / 2][c / 2][r % 2 * 2 + c % 2]; }
 
@@ -87,35 +93,39 @@ struct Tile {
  private:
   using Chunk = Pack<T, kPerChunk>;
 
-  DILCONV_DEVICE static Chunk read(const char* operand, int row, int depth) {
-    return *reinterpret_cast<const Chunk*>(operand + offset(row, depth));
+  template <class As = T>
+  DILCONV_DEVICE static Pack<As, kPerChunk> read(const char* operand, int row, int depth) {
+    return *reinterpret_cast<const Pack<As, kPerChunk>*>(operand + offset(row, depth));
   }
 
-  // 16 rows by two chunks of depth: one left fragment, or two right ones.
-  template <bool kLeft>
-  DILCONV_DEVICE static void load_fragments(Fragment<std::uint32_t, 4>& words, const char* operand,
-                                            int row, int depth) {
-    const auto row_half = [](int matrix) { return kLeft ? matrix % 2 : matrix / 2; };
-    const auto depth_half = [](int matrix) { return kLeft ? matrix / 2 : matrix % 2; };
-    if constexpr (kTransposed && sizeof(T) == 4) {
-      // ldmatrix transposes only 16-bit cells. Both operands take the depth in this same permuted
-      // order, which spreads the lanes over all banks.
+  // Fills `words` for 16 rows each, two chunks deep: a left fragment, or two right ones.
+  template <bool kLeft, int N>
+  DILCONV_DEVICE static void load_fragments(Fragment<std::uint32_t, 4> (&words)[N],
+                                            const char* operand, int first_row, int depth) {
+    if constexpr (kReadsChunks) {
+      // Lane 4g + q takes rows 4g to 4g + 3 of each 32, at depths 2q and 2q + 1. Both operands
+      // permute the depth alike, and row() and column() account for the rest.
       DILCONV_UNROLL
-      for (int m = 0; m < 4; ++m) {
-        const int at =
-            offset(row + 8 * row_half(m) + lane() / 4, depth + lane() % 4 * 2 + depth_half(m));
-        words[m] = *reinterpret_cast<const std::uint32_t*>(operand + at);
+      for (int i = 0; i < N; ++i) {
+        const int first = i / 2 * kPerChunk, half = i % 2;
+        const auto chunk = read<std::uint32_t>(
+            operand, first_row + 8 * first + lane() / 4 * kPerChunk, depth + lane() % 4 * 2 + half);
+        DILCONV_UNROLL
+        for (int r = 0; r < kPerChunk; ++r) {
+          words[(first + r) / 2][kLeft ? 2 * half + r % 2 : r % 2 * 2 + half] = chunk.at[r];
+        }
       }
     } else {
       const int matrix = lane() / 8, line = lane() % 8;
-      load_matrices<kTransposed>(
-          words,
-          operand + offset(row + 8 * row_half(matrix) + (kTransposed ? 0 : line),
-                           depth + kPerChunk * depth_half(matrix) + (kTransposed ? line : 0)));
+      const int row = first_row + 8 * (kLeft ? matrix % 2 : matrix / 2) + (kTransposed ? 0 : line);
+      depth += kPerChunk * (kLeft ? matrix / 2 : matrix % 2) + (kTransposed ? line : 0);
+      DILCONV_UNROLL
+      for (int i = 0; i < N; ++i)
+        load_matrices<kTransposed>(words[i], operand + offset(row + 16 * i, depth));
     }
     if constexpr (std::is_same_v<T, float>) {
       DILCONV_UNROLL
-      for (std::uint32_t& word : words) word = round_to_tf32(word);
+      for (int i = 0; i < 4 * N; ++i) words[i / 4][i % 4] = round_to_tf32(words[i / 4][i % 4]);
     }
   }
 
@@ -123,13 +133,8 @@ struct Tile {
     DILCONV_UNROLL
     for (int depth = 0; depth < kDepth; depth += 2 * kPerChunk) {
       Fragment<std::uint32_t, 4> a[kWarpRows / 16], b[kWarpColumns / 16];
-      DILCONV_UNROLL
-      for (int i = 0; i < kWarpRows / 16; ++i)
-        load_fragments<true>(a[i], left, warp_row() + 16 * i, depth);
-      DILCONV_UNROLL
-      for (int j = 0; j < kWarpColumns / 16; ++j) {
-        load_fragments<false>(b[j], right, warp_column() + 16 * j, depth);
-      }
+      load_fragments<true>(a, left, warp_row(), depth);
+      load_fragments<false>(b, right, warp_column(), depth);
       DILCONV_UNROLL
       for (int i = 0; i < kWarpRows / 16; ++i) {
         DILCONV_UNROLL
