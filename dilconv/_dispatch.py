@@ -5,6 +5,7 @@ right under every transform, and tracers need no special knowledge of it.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -55,8 +56,20 @@ def wants_gradient(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
+def _is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def _lower_for_onnx(op: Op, *args: Any) -> Any:
+    from dilconv import _onnx  # which imports the modules that import this one
+
+    return _onnx.lower(op, *args)
+
+
 def call(op: Op, *args: Any) -> Any:
     """`op(*args)`, skipping the cost of the Autograd kernel when nothing can need a derivative."""
+    if torch.jit.is_tracing() and _is_exporting_onnx():  # that tracer sits above every kernel
+        return _lower_for_onnx(op, *args)
     if (
         torch.compiler.is_compiling()
         or forward_ad._current_level >= 0
@@ -142,6 +155,8 @@ def register_derivatives(
             return apply_at_this_level(*args, modes)
 
     def kernel(*args: Any) -> Any:
+        if _is_exporting_onnx():
+            return _lower_for_onnx(op, *args)
         return around(apply, *args) if around else apply(*args)
 
     _library.impl(name, _hide_from_dynamo(kernel), "Autograd")
