@@ -1,0 +1,32 @@
+"""Print versions, instruction set, threads and CUDA status."""
+
+import argparse
+import platform
+
+import torch
+
+import dilconv
+from dilconv import _cpu, _cuda_library
+
+
+def _gpus() -> str:
+    return ", ".join(
+        "{} (sm_{}{})".format(torch.cuda.get_device_name(i), *torch.cuda.get_device_capability(i))
+        for i in range(torch.cuda.device_count())
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    facts = {
+        "dilconv": dilconv.__version__,
+        "PyTorch": torch.__version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "instruction set": f"{dilconv.options.isa} (present: {', '.join(_cpu.available_isas())})",
+        "threads": torch.get_num_threads(),
+        "CUDA kernels": _cuda_library.status(),
+        "GPUs": _gpus() or "none",
+        "options": dilconv.options,
+    }
+    for name, value in facts.items():
+        print(f"{name:17}{value}")
+    return 0
