@@ -1,0 +1,131 @@
+"""Measures dilconv against its peers, and says which targets are met."""
+
+import argparse
+import dataclasses
+import fnmatch
+import json
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import cost_model, inference, machine, models, peers, plot, scaling, training, zoo
+from benchmarks.contenders import PASSES
+from benchmarks.layers import FORMATS, TABLE, Layer, first_of_each_family, read_table
+from benchmarks.results import Result
+
+SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
+    "step": training.step,
+    "passes": training.passes,
+    "direct": training.direct,
+    "avx2": training.avx2,
+    "bfloat16": training.bfloat16,
+    "half": training.half,
+    "forward": inference.forward,
+    "fused": inference.fused,
+    "int8": inference.int8,
+    "choice": cost_model.choice,
+    "memory": scaling.memory,
+    "size": scaling.size,
+    "tiny": scaling.tiny,
+    "threads": scaling.threads,
+    "models": models.models,
+    "model-compile": models.compiled,
+    "model-memory": models.memory,
+    "model-layers": models.layers,
+    "gpu": training.gpu,
+}
+CUDA_SUITES = ("gpu", "fused", "int8", "windows", "models")
+PRECISIONS = ("float32", "tf32", "bfloat16")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {k:14} {run.__doc__}" for k, run in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", help="default: step, or gpu with --device cuda")
+    add("--layer", nargs="+", metavar="GLOB", help="only these layers")
+    add("--family", nargs="+", metavar="GLOB", help="only these families")
+    add("--pass", nargs="+", dest="passes", choices=(*PASSES, "step"))
+    add("--format", nargs="+", dest="formats", choices=FORMATS, default=FORMATS)
+    add("--model", nargs="+", dest="models", choices=zoo.MODELS, default=list(zoo.MODELS))
+    add("--precision", nargs="+", dest="precisions", choices=PRECISIONS, default=PRECISIONS)
+    add("--table", type=Path, default=TABLE, help="a CSV file of layers")
+    add("--random", type=int, default=200, help="how many random layers `choice` adds")
+    add("--budget", type=float, help="seconds per contender; default 0.15, or 0.03 on CUDA")
+    add("--threads", type=int, default=torch.get_num_threads())
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--ours-only", action="store_true", help="race no peers")
+    add("--no-compile", dest="compile", action="store_false", help="`fused` skips torch.compile")
+    add("--full", action="store_true", help="run all that a suite would only sample")
+    add("--smoke", action="store_true", help="tiny shapes, only to see that a suite runs")
+    add("--out", type=Path, help="write each suite's JSON and Markdown, and the plot, here")
+    return parser
+
+
+def _select_layers(args: argparse.Namespace) -> list[Layer]:
+    def matches(name: str, globs: list[str] | None) -> bool:
+        return any(fnmatch.fnmatch(name, glob) for glob in globs or ["*"])
+
+    layers = [
+        layer
+        for layer in read_table(args.table)
+        if matches(layer.name, args.layer) and matches(layer.family, args.family)
+    ]
+    if args.smoke:
+        return [layer.shrunk() for layer in first_of_each_family(layers)]
+    return [layer.filling_a_gpu() for layer in layers] if args.device == "cuda" else layers
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    cuda = args.device == "cuda"
+    args.suites = args.suites or ["gpu" if cuda else "step"]
+    known = CUDA_SUITES if cuda else SUITES
+    if unknown := [name for name in args.suites if name not in known]:
+        parser.error(f"no {args.device} suite {unknown[0]!r}: there are {', '.join(known)}")
+    if cuda and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU")
+    args.layers = _select_layers(args)
+    if not args.layers:
+        parser.error(f"no layer of {args.table} passes the filters")
+    args.whole_table = args.layers == read_table(TABLE)
+    if args.budget is None:
+        args.budget = 0.001 if args.smoke else 0.03 if cuda else 0.15
+    return args
+
+
+def _save(name: str, result: Result, args: argparse.Namespace) -> None:
+    args.out.mkdir(parents=True, exist_ok=True)
+    report = {"machine": machine.describe(args.device), **dataclasses.asdict(result)}
+    for saved, target in zip(report["targets"], result.targets, strict=True):
+        saved["met"] = target.met
+    (args.out / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")
+    (args.out / f"{name}.md").write_text(result.render(markdown=True) + "\n")
+    if name == "step" and result.column("ratio") and peers.installed("matplotlib"):
+        plot.draw(report, args.out / "step.svg")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    args = _parse(arguments)
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.benchmark = args.device == "cuda"
+    print(machine.describe(args.device))
+    for name in args.suites:
+        start = time.perf_counter()
+        result = SUITES[name](args)
+        if args.smoke or args.layer or args.family:
+            result.notes.append("Targets are judged on the layers above only.")
+        print(f"\n{result.render()}\n\n{name} took {time.perf_counter() - start:.0f} s", flush=True)
+        if args.out:
+            _save(name, result, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Draws the README's plot: `python -m benchmarks.plot step.json speed.svg`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from dilconv._timing import geometric_mean
+
+
+def draw(report: dict[str, Any], path: Path) -> None:
+    """One bar per layer: its speed-up, coloured by family."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    rows = [row for row in report["rows"] if row["ratio"]]
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for family in dict.fromkeys(row["family"] for row in rows):
+        bars = {i: row["ratio"] for i, row in enumerate(rows) if row["family"] == family}
+        label = f"{family} {geometric_mean(bars.values()):.1f}x"
+        drawn = axes.bar(list(bars), list(bars.values()), label=label)
+        axes.bar_label(drawn, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_yscale("log", base=2)
+    axes.set_ylim(bottom=min(0.5, *(0.8 * row["ratio"] for row in rows)))
+    axes.yaxis.set_major_formatter("{x:g}x")
+    axes.set_ylabel("speed-up over PyTorch")
+    axes.set_xticks(range(len(rows)), [row["layer"] for row in rows], fontsize=8)
+    axes.tick_params(axis="x", rotation=90)
+    axes.margins(x=0.01, y=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    mean = geometric_mean(row["ratio"] for row in rows)
+    figure.suptitle(f"{report['title']}: {mean:.1f}x in geometric mean")
+    axes.set_title(f"Each side in its faster memory format. {report['machine']}", fontsize=9)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, dpi=150)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path, help="a JSON file of the step suite")
+    parser.add_argument("picture", type=Path)
+    args = parser.parse_args()
+    draw(json.loads(args.report.read_text()), args.picture)
