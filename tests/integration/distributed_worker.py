@@ -1,0 +1,53 @@
+"""Run by torchrun: trains a stock and a converted network under DDP and FSDP2, and compares."""
+
+import warnings
+
+import torch
+from networks import Network, assert_close, image, kernels_run, pair
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import dilconv
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    for module in (model.dilated, model.up, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def train(model, input_format):
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    torch.manual_seed(distributed.get_rank())
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(image().contiguous(memory_format=input_format)).square().mean().backward()
+        optimizer.step()
+    return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+
+
+def main():
+    dilconv.options.vendor = False
+    warnings.filterwarnings("error", ".*(strides|layout contract)")
+    distributed.init_process_group("gloo")
+    first, last = torch.contiguous_format, torch.channels_last
+    for wrap, weight_format, input_format in [
+        (DistributedDataParallel, first, first),
+        (DistributedDataParallel, first, last),
+        (DistributedDataParallel, last, first),
+        (DistributedDataParallel, last, last),
+        (shard, first, first),
+        (shard, first, last),
+    ]:
+        torch.manual_seed(0)
+        stock, model = map(wrap, pair(Network().to(memory_format=weight_format)))
+        assert_close(train(model, input_format), train(stock, input_format))
+        assert len(kernels_run(model, image())) == 6
+    print("matched")
+    distributed.destroy_process_group()
+
+
+main()
