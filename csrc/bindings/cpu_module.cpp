@@ -75,6 +75,9 @@ PYBIND11_MODULE(_cpu, module) {
   bind_plans(module).def("run", &run, "addresses"_a);
   bind_conv(module, cpu::plan_conv, cpu::plan_epilogue_grad);
   module.def("prefer_huge_pages", &prefer_huge_pages, "address"_a, "bytes"_a);
+  module.def("peak_rate", [](const Settings& settings, const std::string& dtype) {
+    return cpu::peak_rate(settings, parse_dtype(dtype), on_torch_threads);
+  });
   module.def("available_isas", [] {
     std::vector<std::string> names;
     for (Isa isa : cpu::available_isas()) names.push_back(kIsaNames.begin()[static_cast<int>(isa)]);

@@ -1,0 +1,161 @@
+// The direct weight gradient, which accepts every problem.
+//
+// Vectors run along output channels, and each tap sums over just the outputs for which it is live.
+// Inputs are staged as [cell][channel], output gradients as [panel][cell][output], and sums are
+// [panel][tap][input][output].
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/live_taps.h"
+#include "cpu/multiplier.h"
+#include "cpu/split_sums.h"
+
+namespace dilconv::cpu {
+namespace {
+
+template <class Real>
+class DirectWeightGrad : public Driver<Real> {
+  using Base = Driver<Real>;
+  using Base::blocking, Base::conv, Base::kernels, Base::room;
+
+ public:
+  using Base::workspace;
+
+  DirectWeightGrad(const Conv& problem, const Settings& settings)
+      : Base(problem, settings),
+        multiplier_(multiplier_for(kernels, conv.dtype, settings)),
+        paired_(multiplier_.channels == 2) {
+    // The larger a part, the fewer times each tensor is staged.
+    const double most_sums = room(576 * kKiB) / conv.taps();
+    panels_ = Chunks(conv.out_channels, 256 / sizeof(Real), kernels.lanes);
+    const Index ins = std::clamp<double>(std::min(std::sqrt(most_sums), 256.0), 16, 256);
+    ins_ = Chunks(conv.in_channels, std::min(round_up(ins, 64), ins * 3 / 2), kernels.lanes);
+    const double panels = most_sums / ins_[0].size() / panels_.width;
+    bundles_ = Chunks(panels_.count, std::clamp<double>(panels, 1, 4), 1);
+    pitch_ = spread_pitch<Real>(ins_.width);
+
+    const Index bundle_width = bundles_.width * panels_.width;
+    const Index parts = conv.groups * ins_.count * bundles_.count;
+    const int copies = paired_ ? 2 : 1;
+    const double share = std::max<double>(this->share_of_outputs(parts), kDepth);
+    blocking = Blocking(conv, {room(256 * kKiB, pitch_),
+                               std::min({room(256 * kKiB, bundle_width), share, 1024.0})});
+    // Pairing reads one output's worth past the last cell.
+    input_size_ = (blocking.input_cells() + blocking.row_jump()) * pitch_;
+    grad_size_ = blocking.output_cells() * bundle_width + panels_.width;
+    inputs_ = workspace.template per_worker<Real>(copies * input_size_);
+    grads_ = workspace.template per_worker<Real>(copies * grad_size_);
+    const double blocks = blocking.count();
+    const double stages = std::ceil(conv.outputs() / blocks / kDepth / copies);
+    sums_ =
+        SplitSums<Real>({parts, blocking.count(), bundles_.width, panel_size(), stages}, workspace);
+
+    const double depth = conv.outputs() / blocks / stages * conv.live_share();
+    const double products =
+        blocks * stages * conv.taps() *
+        product_cycles(kernels, ins_[0].size(), panels_.width, depth / copies,
+                       copies * std::ceil(depth / blocking.output_traffic().run));
+    const double inputs =
+        copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), ins_[0].size(), false);
+    const double grads = copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
+                                     panels_[0].size(), false);
+    const double staging = paired_ ? 1.4 : 1;
+    const double work = parts * (staging * inputs + blocks * kBlockCycles) +
+                        conv.groups * ins_.count * panels_.count * (products + staging * grads) +
+                        sums_.splits() * weight_cycles(kernels, conv);
+    this->cycles = elapsed(work * sums_.imbalance(), workspace.workers(), workspace.workers());
+  }
+
+  void run(const Buffers& buffers, const Launch& launch) const {
+    sums_.run(
+        kernels, workspace, launch,
+        [&](Index part, Index block, Real* sums, int worker) {
+          add(buffers, launch, worker, locate(part), blocking.block(block), sums);
+        },
+        [&](Index index, Index piece, Real* sums, int) {
+          const Part part = locate(index);
+          if (piece >= part.panels.size()) return;
+          StagedWeights<Real>::of(conv, part.group, panels_[part.panels.begin + piece], part.ins,
+                                  sums, panels_.width, tap_pitch())
+              .store(kernels, conv, buffers[kWeight]);
+        });
+  }
+
+ private:
+  static constexpr Index kDepth = 128;  // keeps a panel of output gradients in the nearest cache
+
+  struct Part {
+    Index group;
+    Range ins, panels;
+  };
+
+  Part locate(Index part) const {
+    return {part / ins_.count / bundles_.count, ins_[part % ins_.count],
+            bundles_[part / ins_.count % bundles_.count]};
+  }
+  Index tap_pitch() const { return ins_[0].size() * panels_.width; }
+  Index panel_size() const { return conv.taps() * tap_pitch(); }
+
+  void add(const Buffers& buffers, const Launch& launch, int worker, const Part& part,
+           const Block& block, Real* sums) const {
+    if (block.empty()) return;
+    const Index width = panels_.width, input_step = blocking.row_jump() * pitch_;
+    const Staged<Real> inputs{workspace.at(inputs_, launch, worker), pitch_};
+    const Staged<Real> grads{workspace.at(grads_, launch, worker), width, false, width,
+                             block.output.cells() * width};
+    const Range outs{panels_[part.panels.begin].begin, panels_[part.panels.end - 1].end};
+    Region::input(conv, block, Zeros::none)
+        .load(kernels, buffers[kInput], shifted(part.ins, part.group * conv.in_channels), inputs);
+    Region::output(conv, conv.output, block)
+        .load(kernels, buffers[kOutput], shifted(outs, part.group * conv.out_channels), grads);
+    // Dot products take two outputs a word. A staged float is itself such a word, with a zero for
+    // partner, so it serves for the last output of an odd stretch.
+    if (paired_) {
+      multiplier_.pack_rows(inputs.data, 2, input_step, inputs.data + input_size_,
+                            block.input.cells() * pitch_);
+      multiplier_.pack_rows(grads.data, 2, width, grads.data + grad_size_,
+                            part.panels.size() * grads.slice_stride);
+    }
+
+    const int channels = multiplier_.channels;
+    for_each_live_stretch(conv, block, kDepth * channels, [&](Index tap, auto& segments) {
+      for (std::size_t s = 0, count = segments.size(); s < count; ++s) {
+        const Segment whole =
+            segments[s] = {segments[s].a * pitch_, segments[s].b * width, segments[s].depth};
+        if (!paired_) continue;
+        segments[s] = {whole.a + input_size_, whole.b + grad_size_, whole.depth / 2};
+        const Index last = whole.depth - 1;
+        if (last % 2 == 0)
+          segments.push_back({whole.a + last * input_step, whole.b + last * width, 1});
+      }
+      for (Index p = 0; p < part.panels.size(); ++p) {
+        multiplier_.multiply(
+            {.a = inputs.data,
+             .b = grads.data + p * grads.slice_stride,
+             .c = sums + p * panel_size() + tap * tap_pitch(),
+             .rows = part.ins.size(),
+             .vectors = ceil_div(panels_[part.panels.begin + p].size(), kernels.lanes),
+             .a_row = 1,
+             .a_step = input_step * channels,
+             .b_step = width * channels,
+             .c_row = width,
+             .segments = segments.data(),
+             .segment_count = static_cast<Index>(segments.size()),
+             .accumulate = true});
+      }
+    });
+  }
+
+  const Multiplier<Real>& multiplier_;
+  bool paired_;
+  Chunks panels_, ins_, bundles_;
+  Index pitch_, input_size_, grad_size_;
+  Slot<Real> inputs_, grads_;
+  SplitSums<Real> sums_;
+};
+
+}  // namespace
+
+Plan plan_direct_weight_grad(const Conv& conv, const Settings& settings) {
+  return make_plan<DirectWeightGrad>("direct", conv, settings);
+}
+
+}  // namespace dilconv::cpu

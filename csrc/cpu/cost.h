@@ -1,0 +1,77 @@
+// The cost model: cycles on one core that issues two vector multiply-adds a cycle.
+// Only the ranking of plans matters, so one set of constants serves every processor.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/staging.h"
+
+namespace dilconv::cpu {
+
+constexpr double kCyclesPerSecond = 3.5e9;
+constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
+constexpr double kCoreCacheBytes = 768 * kKiB;
+constexpr double kSharedCacheBytes = 16 * kMiB;
+constexpr double kBlockCycles = 1500;  // setting a block up
+constexpr double kForkCycles = 6000;   // one round of tasks on several threads
+
+// The threads worth waking for this many multiply-adds.
+inline int workers_for(const Conv& conv, const Settings& settings) {
+  const double per_output = conv.in_channels * static_cast<double>(conv.taps()) + 64;
+  const double work = conv.outputs() * conv.groups * conv.out_channels * per_output;
+  return static_cast<int>(std::clamp<double>(work / 4e5, 1, settings.threads));
+}
+
+// Shrinks per-worker buffers once there are so many workers that they would pass the memory limit.
+inline double buffer_scale(int workers) { return std::min(1.0, 32.0 / workers); }
+
+// The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
+inline double cycles_per_byte(double footprint) {
+  const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
+  return (2.5 * past(kCoreCacheBytes) + 4 * past(kSharedCacheBytes)) / 64;
+}
+
+// Elapsed cycles when `tasks` equal tasks share `cycles` of work.
+inline double elapsed(double cycles, double tasks, int workers) {
+  return cycles / tasks * std::ceil(tasks / workers) + (workers > 1 && tasks > 1 ? kForkCycles : 0);
+}
+
+// One call of Multiplier::multiply.
+template <class Real>
+double product_cycles(const Kernels<Real>& kernels, double rows, double columns, double depth,
+                      double segments) {
+  const double vectors = std::ceil(columns / kernels.lanes);
+  const double row_tiles = std::ceil(rows / kProductRows);
+  const double column_tiles = std::ceil(vectors / kernels.product_vectors);
+  const double r = rows / row_tiles, v = vectors / column_tiles;
+  const double step = std::max({r * v / 2, (r + v) / 2 + 1, 4.0});
+  return 40 + row_tiles * column_tiles * (step * depth + 3 * segments + 15 + r * v);
+}
+
+// Staging one tensor's blocks, `channels` at a time, per such set of channels.
+template <class Real>
+double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides& strides,
+                   const Traffic& traffic, double channels, bool staged_planar) {
+  const double lanes = kernels.lanes;
+  const double along = std::ceil(traffic.run / lanes), across = std::ceil(channels / lanes);
+  const bool planar = is_planar(strides);
+  const double vectors = planar != staged_planar ? 3 * along * across * lanes
+                         : planar                ? 1.5 * along * channels
+                                                 : 1.5 * traffic.run * across;
+  const double gap = planar ? traffic.step * strides.spatial[2] : 1;
+  const double picking = gap == 1 ? 0 : along * channels * (gap == 2 ? 4 : lanes);
+  const double bytes = element_size(conv.dtype);
+  const double lines = planar ? channels * (1 + traffic.run * bytes * std::min(gap, 4.0) / 64)
+                              : traffic.run * std::ceil(channels * bytes / 64);
+  return traffic.cells / traffic.run * (25 + vectors + picking + 2.5 * lines);
+}
+
+// Staging a whole weight once.
+template <class Real>
+double weight_cycles(const Kernels<Real>& kernels, const Conv& conv) {
+  return 10.0 * conv.groups * conv.taps() * conv.in_channels *
+         ceil_div(conv.out_channels, kernels.lanes);
+}
+
+}  // namespace dilconv::cpu

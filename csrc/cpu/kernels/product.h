@@ -1,0 +1,123 @@
+// The matrix product under the direct, narrow and Winograd algorithms.
+//
+// A register tile is up to kProductRows rows by kProductVectors vectors: values of `a` are
+// broadcast against vectors of `b`. Rows of `b` and `c` are padded to whole vectors. A tile sums
+// from zero and meets `c` once, so splitting a reduction into calls also shortens its rounding.
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace dilconv::cpu::DILCONV_TARGET {
+
+constexpr int kProductVectors = kVectorRegisters / 8;
+constexpr int kCacheLine = 64;
+
+// An arithmetic names the Word that operands are read as, and the Sum that step() adds them to.
+template <class Real>
+struct PlainArithmetic {
+  using Word = Real;
+  using Sum = Vec<Real>;
+  DILCONV_INLINE static Sum step(Sum sum, Sum a, Sum b) { return multiply_add(a, b, sum); }
+};
+
+// Where a product has got to in Product::upcoming.
+struct Lookahead {
+  std::uintptr_t next, end;
+};
+
+template <class Arithmetic, int Rows, int Vectors, class Real>
+void product_tiles(const Product<Real>& product, Range rows, Index column, Lookahead& ahead) {
+  using Word = typename Arithmetic::Word;
+  using Sum = typename Arithmetic::Sum;
+  const Index a_step = product.a_step, b_step = product.b_step;
+  for (Index row = rows.begin; row < rows.end; row += Rows) {
+    const Real* a[Rows];
+    Real* c[Rows];
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const RowPair pair =
+          product.row_pairs ? product.row_pairs[row + r] : RowPair{row + r, row + r};
+      a[r] = product.a + pair.a * product.a_row;
+      c[r] = product.c + pair.c * product.c_row + column;
+      DILCONV_UNROLL
+      for (int byte = 0; byte < Vectors * kVectorBytes; byte += kCacheLine) {
+        __builtin_prefetch(c[r] + byte / sizeof(Real), 1);
+      }
+    }
+    Sum sums[Rows][Vectors] = {};
+    std::uintptr_t upcoming = ahead.next;
+    const std::uintptr_t upcoming_step = upcoming < ahead.end ? kCacheLine : 0;
+    for (Index s = 0; s < product.segment_count; ++s) {
+      const Segment segment = product.segments[s];
+      const Real* b = product.b + column;
+      Index a_at = segment.a, b_at = segment.b;
+      for (Index k = segment.depth; k > 0; --k, a_at += a_step, b_at += b_step) {
+        Vec<Word> right[Vectors];
+        DILCONV_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          right[v] = load_raw<Vec<Word>>(b + b_at + v * kLanes<Real>);
+        }
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
+        upcoming += upcoming_step;
+        DILCONV_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Vec<Word> left = splat(load_raw<Word>(a[r] + a_at));
+          DILCONV_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            sums[r][v] = Arithmetic::step(sums[r][v], left, right[v]);
+          }
+        }
+      }
+    }
+    if (upcoming_step) ahead.next = upcoming;
+    const bool accumulate = product.accumulate;
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      DILCONV_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        Real* target = c[r] + v * kLanes<Real>;
+        store_raw(target, accumulate ? sums[r][v] + load_raw<Sum>(target) : sums[r][v]);
+      }
+    }
+  }
+}
+
+// Cuts `count` into the fewest tiles of at most `most`, as evenly as possible: the first `larger`
+// items go in tiles of size + 1, the rest in tiles of `size`.
+struct EvenTiles {
+  Index size, larger;
+
+  DILCONV_INLINE EvenTiles(Index count, Index most) {
+    const Index tiles = (count + most - 1) / most;
+    size = tiles == 1 ? count : tiles * most - count < tiles ? most - 1 : count / tiles;
+    larger = (count - size * tiles) * (size + 1);
+  }
+  DILCONV_INLINE Index size_at(Index item) const { return size + (item < larger); }
+};
+
+template <class Arithmetic, class Real, int... Tile>
+DILCONV_INLINE void multiply_tiles(const Product<Real>& product,
+                                   std::integer_sequence<int, Tile...>) {
+  static constexpr std::array kTiles = {
+      product_tiles<Arithmetic, Tile / kProductVectors + 1, Tile % kProductVectors + 1, Real>...};
+  const EvenTiles rows(product.rows, kProductRows), vectors(product.vectors, kProductVectors);
+  // With nothing to fetch, the prefetch idles on memory that is already near.
+  const auto start = reinterpret_cast<std::uintptr_t>(product.upcoming ? product.upcoming : &rows);
+  Lookahead ahead{start, start + product.upcoming_bytes};
+  for (Index v = 0; v < product.vectors; v += vectors.size_at(v)) {
+    const Index tile = (rows.size - 1) * kProductVectors + vectors.size_at(v) - 1;
+    const Index column = v * kLanes<Real>;
+    if (rows.larger > 0) kTiles[tile + kProductVectors](product, {0, rows.larger}, column, ahead);
+    if (rows.larger < product.rows) {
+      kTiles[tile](product, {rows.larger, product.rows}, column, ahead);
+    }
+  }
+}
+
+template <class Arithmetic, class Real>
+void multiply(const Product<Real>& product) {
+  multiply_tiles<Arithmetic>(product,
+                             std::make_integer_sequence<int, kProductRows * kProductVectors>{});
+}
+
+}  // namespace dilconv::cpu::DILCONV_TARGET

@@ -1,0 +1,117 @@
+// Copies between tensors and the cache-sized buffers that kernels work on. This is the only place
+// that knows a tensor's strides and stored type, so every algorithm takes all of them.
+#pragma once
+
+#include <vector>
+
+#include "cpu/blocking.h"
+#include "cpu/kernels/table.h"
+
+namespace dilconv::cpu {
+
+// A buffer of a Box's cells for some channels.
+template <class Real>
+struct Staged {
+  Real* data;
+  // Planar: from channel to channel, with a vector to spare. Otherwise: from cell to cell, with
+  // the channels adjacent and padded to whole vectors.
+  Index pitch;
+  bool planar = false;
+  // Otherwise too: channels come in slices of this many, `slice_stride` apart.
+  Index slice = Index{1} << 62;
+  Index slice_stride = 0;
+
+  Real* at(Index cell, Index channel) const {
+    return planar ? data + channel * pitch + cell
+                  : data + channel / slice * slice_stride + cell * pitch + channel % slice;
+  }
+  Staged moved_to(Real* other) const { return {other, pitch, planar, slice, slice_stride}; }
+};
+
+// Whether positions along a row are closer together than channels.
+inline bool is_planar(const Strides& strides) {
+  return !strides.quads && strides.spatial[2] != 0 && strides.spatial[2] < strides.channel;
+}
+
+// The cells outside the tensor that a load zeroes. It leaves the others undefined.
+enum class Zeros { none, in_live_rows, all };
+
+// Where a Box lies in a tensor, as runs of evenly spaced cells.
+class Region {
+ public:
+  static Region input(const Conv& conv, const Block& block, Zeros zeros) {
+    return {conv, conv.input, &Axis::input, block.input, zeros};
+  }
+  // In the output, or a tensor of its shape.
+  static Region output(const Conv& conv, const Strides& strides, const Block& block,
+                       Zeros zeros = Zeros::none) {
+    return {conv, strides, &Axis::output, block.output, zeros};
+  }
+  Region() = default;
+
+  template <class Real>
+  void load(const Kernels<Real>&, const void* tensor, Range channels, const Staged<Real>&) const;
+  template <class Real>
+  void store(const Kernels<Real>&, void* tensor, Range channels, const Staged<Real>&) const;
+
+  // Whether test(value) holds for a staged value that lies in the tensor. For rare paths only.
+  template <class Real, class Test>
+  bool any_of(const Staged<Real>& staged, Index channels, const Test& test) const {
+    for (const Run& run : runs_) {
+      for (Index c = 0; c < channels; ++c) {
+        for (Index i = 0; i < run.count; ++i) {
+          if (test(*staged.at(run.cell + i, c))) return true;
+        }
+      }
+    }
+    return false;
+  }
+
+ private:
+  struct Run {
+    Index offset, cell, count;
+  };
+
+  Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box, Zeros zeros);
+  template <class Real, class Copy>
+  void for_each_patch(int lanes, char* tensor, Range channels, const Staged<Real>&,
+                      const Copy& copy) const;
+
+  DType dtype_{};
+  Strides strides_;
+  Index step_ = 0;  // elements between the cells of a run
+  std::vector<Run> runs_;
+  std::vector<Range> gaps_;
+};
+
+// Part of a weight, staged with `lanes` adjacent and padded to whole vectors.
+template <class Real>
+struct StagedWeights {
+  Index offset;              // in the weight, of the first lane and input channel, at tap 0
+  Index lanes, lane_stride;  // output channels, or groups
+  Index inputs;
+  Range taps[kAxes];
+  Real* data;
+  Index input_pitch;
+  Index tap_pitches[kAxes];
+
+  // All taps of some channels of one group, as [tap][input channel][width].
+  static StagedWeights of(const Conv& conv, Index group, Range outs, Range ins, Real* data,
+                          Index width, Index tap_pitch) {
+    const Axis* axes = conv.axes;
+    const Strides& weight = conv.weight;
+    return {group * conv.weight_group + outs.begin * weight.batch + ins.begin * weight.channel,
+            outs.size(),
+            weight.batch,
+            ins.size(),
+            {{0, axes[0].taps}, {0, axes[1].taps}, {0, axes[2].taps}},
+            data,
+            width,
+            {tap_pitch * axes[2].taps * axes[1].taps, tap_pitch * axes[2].taps, tap_pitch}};
+  }
+
+  void load(const Kernels<Real>&, const Conv&, const void* weight) const;
+  void store(const Kernels<Real>&, const Conv&, void* weight) const;
+};
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,54 @@
+// Lays a plan's buffers out in its workspace: the shared ones, then each worker's own.
+#pragma once
+
+#include "core/plan.h"
+
+namespace dilconv::cpu {
+
+template <class T>
+struct Slot {
+  std::size_t offset = 0;
+  bool shared = false;
+};
+
+class Workspace {
+ public:
+  explicit Workspace(int workers = 1) : workers_(workers) {}
+
+  template <class T>
+  Slot<T> shared(Index count) {
+    return {reserve(shared_bytes_, count * sizeof(T)), true};
+  }
+  template <class T>
+  Slot<T> per_worker(Index count) {
+    return {reserve(worker_bytes_, count * sizeof(T)), false};
+  }
+
+  template <class T>
+  T* at(Slot<T> slot, const Launch& launch, int worker = 0) const {
+    const std::size_t base = slot.shared ? 0 : shared_bytes_ + worker * worker_bytes_;
+    return reinterpret_cast<T*>(static_cast<char*>(launch.workspace) + base + slot.offset);
+  }
+
+  int workers() const { return workers_; }
+  std::size_t bytes() const { return shared_bytes_ + workers_ * worker_bytes_; }
+
+ private:
+  static std::size_t reserve(std::size_t& end, std::size_t bytes) {
+    const std::size_t offset = end;
+    end += round_up(bytes, kWorkspaceAlignment);
+    return offset;
+  }
+
+  int workers_;
+  std::size_t shared_bytes_ = 0, worker_bytes_ = 0;
+};
+
+// An odd number of cache lines, so that rows this far apart spread over the cache's sets.
+template <class Real>
+Index spread_pitch(Index count) {
+  constexpr Index kLine = 64 / sizeof(Real);
+  return (ceil_div(count, kLine) | 1) * kLine;
+}
+
+}  // namespace dilconv::cpu
