@@ -99,11 +99,8 @@ def _padding(padding: Any, data: _Axes) -> Any:
 
 def _geometry(
     input: Sequence[int], filters: Sequence[int], data: _Axes, *spelling: Any
-) -> tuple[Geometry, list[int] | None]:
-    """The ops' geometry and, if the output has no elements, its shape. Shapes are in torch's order.
-
-    TensorFlow allows empty outputs that torch does not, so those never reach the ops.
-    """
+) -> tuple[Geometry, list[int]]:
+    """The ops' geometry and the output's shape. All shapes are in torch's order."""
     strides, padding, dilations = spelling
     depth, filter_depth = input[1], filters[1]
     if filter_depth == 0:
@@ -128,7 +125,12 @@ def _geometry(
                 f"which exceeds the padded input size {padded}"
             )
         output.append((padded - span + stride) // stride)
-    return geometry, output if any(size == 0 for size in output) else None
+    return geometry, output
+
+
+def _is_empty(*shapes: Sequence[int]) -> bool:
+    """TensorFlow allows empty tensors that torch does not, so none goes on to the ops."""
+    return any(size == 0 for shape in shapes for size in shape)
 
 
 def _zeros(shape: Sequence[int], first: Tensor, *others: Any) -> Tensor:
@@ -143,13 +145,13 @@ def _zeros(shape: Sequence[int], first: Tensor, *others: Any) -> Tensor:
 def _conv(ndims: int, input: Tensor, filters: Tensor, data_format: str, *spelling: Any) -> Tensor:
     data = _data_axes(ndims, data_format)
     input, weight = data.to_torch("input", input), _filter_axes(ndims).to_torch("filters", filters)
-    geometry, empty = _geometry(input.shape, weight.shape, data, *spelling)
-    if empty:
-        return data.from_torch(_zeros(empty, input, weight))
+    geometry, output = _geometry(input.shape, weight.shape, data, *spelling)
+    if _is_empty(input.shape, output):
+        return data.from_torch(_zeros(output, input, weight))
     return data.from_torch(call(ops.conv, input, weight, None, *geometry))
 
 
-def _check_empty_backprop(grad: Tensor, shape: list[int], data: _Axes) -> None:
+def _check_backprop(grad: Tensor, shape: list[int], data: _Axes) -> None:
     if list(grad.shape) != shape:
         expected, got = tuple(shape[a] for a in data.inverse), tuple(data.from_torch(grad).shape)
         raise ArgumentError(f"out_backprop must have shape {expected}, got {got}")
@@ -164,9 +166,9 @@ def _backprop_input(
         _filter_axes(ndims).to_torch("filters", filters),
     )
     shape = data.reorder("input_sizes", sizes)
-    geometry, empty = _geometry(shape, weight.shape, data, *spelling)
-    if empty:
-        _check_empty_backprop(grad, empty, data)
+    geometry, output = _geometry(shape, weight.shape, data, *spelling)
+    _check_backprop(grad, output, data)
+    if _is_empty(shape, output):
         return data.from_torch(_zeros(shape, grad, weight))
     return data.from_torch(call(ops.conv_input_grad, grad, weight, *geometry, shape, data.inverse))
 
@@ -177,9 +179,9 @@ def _backprop_filter(
     data, filters = _data_axes(ndims, data_format), _filter_axes(ndims)
     input, grad = data.to_torch("input", input), data.to_torch("out_backprop", grad)
     shape = filters.reorder("filter_sizes", sizes)
-    geometry, empty = _geometry(input.shape, shape, data, *spelling)
-    if empty:
-        _check_empty_backprop(grad, empty, data)
+    geometry, output = _geometry(input.shape, shape, data, *spelling)
+    _check_backprop(grad, output, data)
+    if _is_empty(input.shape, output):
         return filters.from_torch(_zeros(shape, input, grad))
     result = call(ops.conv_weight_grad, input, grad, *geometry, shape, filters.inverse)
     return filters.from_torch(result)
@@ -341,13 +343,13 @@ def fused_conv2d_bias_activation(
                 f"VECT_C output channels must be a multiple of 4, got {weight.shape[0]}"
             )
         input = conv_input
-        shape = (input.shape[0], 4 * input.shape[1], *input.shape[2:4])
+        shape: Sequence[int] = (input.shape[0], 4 * input.shape[1], *input.shape[2:4])
     else:
         input = data.to_torch("conv_input", conv_input)
         shape = input.shape
-    geometry, empty = _geometry(shape, weight.shape, data, strides, padding, dilations)
-    if empty:
-        output = _zeros(empty, input, weight, bias, side_input, conv_input_scale, side_input_scale)
+    geometry, sizes = _geometry(shape, weight.shape, data, strides, padding, dilations)
+    if _is_empty(sizes):
+        output = _zeros(sizes, input, weight, bias, side_input, conv_input_scale, side_input_scale)
         return to_vect_c(output) if packed else data.from_torch(output)
 
     side = _side_input(side_input, side_input_scale)

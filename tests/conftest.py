@@ -12,6 +12,8 @@ from dilconv import _cpu, _planning
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 RECORDED_CASES = Path(__file__).parents[2] / "shared" / "cases" / "tensorflow.jsonl"
 
+torch.backends.cudnn.allow_tf32 = False  # the accuracy limits are for true float32
+
 
 @pytest.fixture(autouse=True)
 def _native_kernels(monkeypatch):
@@ -22,8 +24,6 @@ def _native_kernels(monkeypatch):
         return result.fill_(float("nan") if result.is_floating_point() else 85)
 
     monkeypatch.setattr(_planning, "allocate", poisoned)
-    if "cuda" in DEVICES:
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     with dilconv.options.override(vendor=False):
         yield

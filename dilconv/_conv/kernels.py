@@ -26,7 +26,7 @@ def _key(op: object, args: Sequence[Any]) -> tuple:
         if type(arg) is list:
             parts.append(tuple(arg))
         elif isinstance(arg, Tensor):
-            parts.append((arg.shape, arg.stride(), arg.dtype, arg.device))
+            parts.append((arg.shape, arg.stride(), arg.dtype, arg.device, arg.layout))
         else:
             parts.append(arg)
     return tuple(parts)
@@ -35,6 +35,13 @@ def _key(op: object, args: Sequence[Any]) -> tuple:
 def _native_strides(tensor: Tensor | None) -> list[int]:
     # Only an axis of size 1 can have a stride past the limit.
     return [] if tensor is None else [stride % SIZE_LIMIT for stride in tensor.stride()]
+
+
+def _address(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if not address:  # sharded training frees a parameter's storage between uses
+        raise RuntimeError(f"a tensor has shape {tuple(tensor.shape)} but its storage was freed")
+    return address
 
 
 def _laid_out(tensor: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -130,9 +137,7 @@ class Launch:
             if buffer in self.converted:
                 tensor = self._convert(buffer, tensor)
                 copies.append(tensor)
-            addresses[buffer] = tensor.data_ptr()
-            if not addresses[buffer]:
-                raise RuntimeError(f"argument {position} has elements but its storage was freed")
+            addresses[buffer] = _address(tensor)
         result = _planning.allocate(*self.allocation)
         addresses[self.written] = result.data_ptr()
         preactivation = None
@@ -216,7 +221,7 @@ def epilogue_grad(
     if bias_grad:
         sums = _planning.allocate(grad.shape[1:2], (1,), wide, device)
     if saved is not None or bias_grad:
-        saved_address = 0 if saved is None else saved.data_ptr()
-        addresses = grad.data_ptr(), saved_address, result.data_ptr(), sums.data_ptr()
+        saved_address = 0 if saved is None else _address(saved)
+        addresses = _address(grad), saved_address, result.data_ptr(), sums.data_ptr()
         _planning.run(choice.plan, device, addresses)
     return result, sums

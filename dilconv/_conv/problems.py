@@ -160,6 +160,9 @@ def _check_like(
     """`tensor` must be on `first`'s device and have one of `dtypes`, by default `first`'s."""
     if tensor is None:
         return
+    for each_name, each in ((first_name, first), (name, tensor)):
+        if each.layout != torch.strided:
+            raise ArgumentError(f"{each_name} must be a strided tensor, got layout {each.layout}")
     dtypes = dtypes or (first.dtype,)
     if tensor.dtype not in dtypes:
         allowed = " or ".join(dict.fromkeys(map(dtype_name, dtypes)))
@@ -342,7 +345,7 @@ def describe_epilogue_grad(grad: Tensor, saved: Tensor | None, activation: str) 
         raise ArgumentError(
             f"saved must be given exactly when there is an activation, got {activation!r}"
         )
-    _check_like("saved", saved, "grad", grad)
+    _check_like("saved", grad if saved is None else saved, "grad", grad)
     _check_shape("saved", saved, tuple(grad.shape))
     if saved is not None and _layout.is_channels_last(saved):
         return _layout.channels_last_order(grad.dim())

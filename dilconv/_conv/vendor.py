@@ -76,13 +76,12 @@ def _bilinear(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | No
 def _convolve(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     if _is_unsound(problem):
         return _bilinear(problem, first.float(), second.float(), None)
-    if first.is_complex() and problem.pass_name == "weight_grad":  # it has no complex kernel
-        (a, b), (c, d) = (first.real, first.imag), (second.real, second.imag)
-        ac, bd, ad, bc = (
-            _bilinear(problem, *pair, None) for pair in ((a, c), (b, d), (a, d), (b, c))
-        )
-        return torch.complex(ac - bd, ad + bc)
-    return _bilinear(problem, first, second, bias)
+    if not first.is_complex():
+        return _bilinear(problem, first, second, bias)
+    (a, b), (c, d) = (first.real, first.imag), (second.real, second.imag)
+    ac, bd, ad, bc = (_bilinear(problem, *pair, None) for pair in ((a, c), (b, d), (a, d), (b, c)))
+    result = torch.complex(ac - bd, ad + bc)
+    return result if bias is None else result + _layout.per_channel(bias, result.dim())
 
 
 def _fused_int8(problem: Problem, epilogue: Epilogue, operands: Sequence) -> Tensor:
