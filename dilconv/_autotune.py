@@ -50,7 +50,7 @@ def _screen(
 ) -> dict[str, str]:
     """Runs each candidate once, which also warms it up. Returns why some are dropped."""
     cheapest = min(plan.cost for plan in candidates.values() if plan is not None)
-    dropped = {}
+    dropped: dict[str, str] = {}
     reference = None
     for name in sorted(candidates, key=lambda name: (name != "vendor", name != "direct")):
         plan = candidates[name]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch  # noqa: F401  (the native library links against it)
 
-from dilconv import _cpu
+import dilconv._cpu as _cpu
 
 _FIELDS = ("algorithm", "winograd", "vendor", "autotune", "isa")
 _TRUTH = {

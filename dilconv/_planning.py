@@ -19,7 +19,8 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from dilconv import _autotune, _cpu
+import dilconv._cpu as _cpu
+from dilconv import _autotune
 from dilconv._options import options
 
 VENDOR = "vendor"

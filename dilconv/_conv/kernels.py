@@ -100,7 +100,7 @@ class Launch:
                 strides[buffer] = _native_strides(self._convert(buffer, args[position]))
             groups = problem.descriptor.groups
             channels = problem.weight_shape[1], problem.weight_shape[0] // groups
-            finish = ()
+            finish: tuple = ()
             if epilogue:
                 scales = epilogue.conv_scale, epilogue.side_scale
                 finish = epilogue.activation, epilogue.negative_slope, *scales

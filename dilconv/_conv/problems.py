@@ -4,8 +4,10 @@ Each `describe_*` takes an op's arguments and returns what the op computes, or r
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +76,7 @@ class Problem:
     def pads(self) -> tuple[tuple[int, int], ...]:
         return self.descriptor.pads(self.input_shape[2:], self.weight_shape[2:])
 
-    @property
+    @functools.cached_property
     def axes(self) -> list[tuple[int, int, int, int, int, int]]:
         """Input, output, taps, stride, dilation and leading pad of each axis.
 
@@ -217,7 +219,7 @@ def _activation_order(input: Tensor, weight: Tensor) -> Shape:
     return tuple(range(ndim))
 
 
-def describe_conv(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry) -> Problem:
+def describe_conv(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Problem:
     """`geometry` ends in the output padding for a transposed convolution."""
     descriptor = _descriptor(*geometry)
     given, weight_shape = tuple(input.shape), tuple(weight.shape)
@@ -245,7 +247,7 @@ def _describe_gradient(
     return Problem(pass_name, descriptor, dtype, device, input, weight, output, order)
 
 
-def describe_input_grad(grad_output: Tensor, weight: Tensor, *rest) -> Problem:
+def describe_input_grad(grad_output: Tensor, weight: Tensor, *rest: Any) -> Problem:
     *geometry, input_size, order = rest
     _check_like("weight", weight, "grad_output", grad_output)
     return _describe_gradient(
@@ -253,7 +255,7 @@ def describe_input_grad(grad_output: Tensor, weight: Tensor, *rest) -> Problem:
     )
 
 
-def describe_weight_grad(input: Tensor, grad_output: Tensor, *rest) -> Problem:
+def describe_weight_grad(input: Tensor, grad_output: Tensor, *rest: Any) -> Problem:
     *geometry, weight_size, order = rest
     _check_like("grad_output", grad_output, "input", input)
     return _describe_gradient(
@@ -293,7 +295,7 @@ def describe_fused(
     side: Tensor | None,
     conv_scales: Tensor | None,
     side_scales: Tensor | None,
-    *rest,
+    *rest: Any,
 ) -> Problem:
     *geometry, activation, slope, conv_scale, side_scale, vect_c, keep_preactivation = rest
     descriptor = _descriptor(*geometry)

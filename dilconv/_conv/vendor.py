@@ -43,7 +43,8 @@ def _bilinear(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | No
     PyTorch pads both sides alike. Padding more, by whole strides, only adds outputs at the ends,
     so the input is never copied.
     """
-    strides, paddings, dilations, leftovers, window = [], [], [], [], []
+    strides, paddings, dilations, leftovers = [], [], [], []
+    window = [slice(None), slice(None)]
     margins: list[int] = []
     for size, output, taps, stride, dilation, lo in problem.axes:
         span = (taps - 1) * dilation + 1
@@ -61,7 +62,7 @@ def _bilinear(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | No
     zeros, groups = [0] * len(strides), problem.descriptor.groups
     if problem.pass_name == "forward":
         result = torch.convolution(first, second, bias, *geometry, False, zeros, groups)
-        return result[(..., *window)] if any(margins) else result
+        return result[tuple(window)] if any(margins) else result
     grad = F.pad(second, margins) if any(margins) else second
     if problem.pass_name == "input_grad":
         return torch.convolution(grad, first, bias, *geometry, True, leftovers, groups)

@@ -239,9 +239,20 @@ class _ConvBiasActivation(_Geometry, torch.nn.Module):
         super().__init__()
         self.activation = activations.parse(activation)
         self.negative_slope = negative_slope
-        sizes = in_channels, out_channels, kernel_size
-        geometry = stride, padding, pick_dilation(dilation, dilations), groups
-        plain = self._plain(*sizes, *geometry, bias, padding_mode, device, dtype)
+        dilation = pick_dilation(dilation, dilations)
+        plain = self._plain(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            bias,
+            padding_mode,
+            device,
+            dtype,
+        )
         for name in (*_ConvNd.__constants__, "transposed", "weight"):
             setattr(self, name, getattr(plain, name))
         self.register_parameter("bias", plain.bias)  # type: ignore[arg-type]

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conv_cases import LAYOUTS, Case
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 import dilconv
@@ -74,14 +73,14 @@ def test_meta_results_are_laid_out_like_real_ones(name):
 
 
 def test_compiles_once_for_every_size(device):
-    model, backend = Network().to(device), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-    for shape in [(3, 2, 9, 12), (5, 2, 14, 7), (4, 2, 11, 11)]:
+    model = Network().to(device)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled(torch.randn(3, 2, 9, 12, device=device))
+    for shape in [(5, 2, 14, 7), (4, 2, 11, 11)]:
         input = torch.randn(shape, device=device)
-        torch.testing.assert_close(
-            step(compiled, model.parameters(), input), step(model, model.parameters(), input)
-        )
-    assert backend.frame_count == 1
+        with torch.compiler.set_stance("fail_on_recompile"):
+            results = step(compiled, model.parameters(), input)
+        torch.testing.assert_close(results, step(model, model.parameters(), input))
 
 
 def test_compiled_transforms_and_tensorflow_calls(device):
