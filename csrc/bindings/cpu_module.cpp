@@ -6,7 +6,9 @@
 #include <memory>
 
 #include "bindings/problems.h"
+#include "bindings/window_problems.h"
 #include "cpu/backend.h"
+#include "cpu/window/backend.h"
 
 namespace dilconv::bindings {
 namespace {
@@ -74,6 +76,7 @@ PYBIND11_MODULE(_cpu, module) {
   using namespace py::literals;
   bind_plans(module).def("run", &run, "addresses"_a);
   bind_conv(module, cpu::plan_conv, cpu::plan_epilogue_grad);
+  bind_windows(module, cpu::plan_window, cpu::plan_scatter, cpu::plan_scan);
   module.def("prefer_huge_pages", &prefer_huge_pages, "address"_a, "bytes"_a);
   module.def("peak_rate", [](const Settings& settings, const std::string& dtype) {
     return cpu::peak_rate(settings, parse_dtype(dtype), on_torch_threads);

@@ -1,6 +1,8 @@
 // dilconv._cuda: the CUDA back end. The caller makes the tensors' device current.
 #include "bindings/problems.h"
+#include "bindings/window_problems.h"
 #include "cuda/backend.h"
+#include "cuda/window/backend.h"
 
 namespace dilconv::bindings {
 namespace {
@@ -19,6 +21,7 @@ PYBIND11_MODULE(_cuda, module) {
   using namespace py::literals;
   bind_plans(module).def("run", &run, "addresses"_a, "workspace_address"_a, "stream"_a);
   bind_conv(module, cuda::plan_conv, cuda::plan_epilogue_grad);
+  bind_windows(module, cuda::plan_window, cuda::plan_scatter, cuda::plan_scan);
 }
 
 }  // namespace dilconv::bindings

@@ -1,0 +1,42 @@
+// How a window reduction is cut into tiles, and how each pass over a tile runs.
+#pragma once
+
+#include <optional>
+
+#include "cpu/window/kernels.h"
+
+namespace dilconv::cpu {
+
+struct WindowPass {
+  int axis = 0;
+  bool transposed = false;  // vectors hold outer rows, since the inner axes are too short
+  bool blocks = false;      // from block prefixes and suffixes, since the window is long
+};
+
+struct WindowSchedule {
+  std::vector<Index> tile;  // outputs per axis
+  std::vector<WindowPass> passes;
+  Index tiles = 1;
+  int workers = 1;
+  double cycles = 0;
+  // The elements in a worker's scratch buffers: two for tiles, two for transposed rows, and one
+  // for prefixes and suffixes.
+  Index tile_size = 0;
+  Index lanes_size = 0;
+  Index blocks_size = 0;
+};
+
+// Overrules the cost model, so that tests reach every path.
+struct ForcedPasses {
+  bool transposed = false;
+  bool blocks = false;
+};
+
+WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& kernels,
+                             std::vector<Index> tile, int threads,
+                             std::optional<ForcedPasses> forced = {});
+
+WindowSchedule cheapest_schedule(const WindowProblem& problem, const WindowKernels& kernels,
+                                 int threads);
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,9 @@
+#include "cpu/window/kernels.h"
+
+#include "cpu/targets/generic.h"
+
+#ifdef DILCONV_TARGET
+#include "cpu/window/kernels/table.h"
+#endif
+
+#include "cpu/targets/end.h"
