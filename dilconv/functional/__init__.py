@@ -9,8 +9,20 @@ from dilconv.functional._conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from dilconv.functional._pool import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from dilconv.functional._window import cumprod, cumsum, reduce_window
 
 __all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -18,6 +30,12 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cumprod",
+    "cumsum",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "reduce_window",
 ]
 
 # Saved graphs name a function by this module, so private files may move.

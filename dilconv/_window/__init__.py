@@ -1,0 +1,5 @@
+"""Window reductions, pools and scans. Importing it registers their ops and derivatives."""
+
+from dilconv._window import derivatives, ops, scans
+
+__all__ = ["derivatives", "ops", "scans"]

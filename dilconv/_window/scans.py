@@ -1,0 +1,142 @@
+"""The scan ops of `torch.ops.dilconv` and their derivatives.
+
+A running product's derivatives are linear recurrences, as are those of a linear recurrence. So
+every order takes linear time, and none divides by an element.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dilconv import _dispatch
+from dilconv._dispatch import call
+from dilconv._window import kernels, problems
+from dilconv._window.composed import Element, shift, widen
+from dilconv._window.ops import empty_result, mapped_first
+
+
+def _axis(ndim: int, dim: int) -> int:
+    count = max(ndim, 1)
+    if not -count <= dim < count:
+        raise IndexError(f"dim must be from {-count} to {count - 1} for {ndim} axes, got {dim}")
+    return dim % count
+
+
+def _check_scan(input: Tensor, dim: int, reducer: str) -> int:
+    problems.require_reducer(reducer, input.dtype, ("sum", "prod"))
+    return _axis(input.dim(), dim)
+
+
+def _check_recurrence(factors: Tensor, terms: Tensor, dim: int) -> int:
+    problems.require_dtype("linear_recurrence", terms.dtype, problems.FLOATS + problems.COMPLEX)
+    problems.require_alike("factors", factors, terms.shape, terms.dtype, terms)
+    return _axis(terms.dim(), dim)
+
+
+def _scan(input: Tensor, dim: int, reducer: str, exclusive: bool, reverse: bool) -> Tensor:
+    return kernels.scan(reducer, input, None, _check_scan(input, dim, reducer), exclusive, reverse)
+
+
+def _fake_scan(input: Tensor, dim: int, reducer: str, *_: bool) -> Tensor:
+    _check_scan(input, dim, reducer)
+    return empty_result(input, input.shape, problems.prefers_channels_last(input))
+
+
+def _recurrence(factors: Tensor, terms: Tensor, dim: int, reverse: bool) -> Tensor:
+    dim = _check_recurrence(factors, terms, dim)
+    return kernels.scan("recurrence", terms, factors, dim, False, reverse)
+
+
+def _fake_recurrence(factors: Tensor, terms: Tensor, dim: int, _: bool) -> Tensor:
+    _check_recurrence(factors, terms, dim)
+    return empty_result(terms, terms.shape, problems.prefers_channels_last(terms))
+
+
+scan = _dispatch.define(
+    "scan(Tensor input, int dim, str reducer, bool exclusive, bool reverse) -> Tensor",
+    _scan,
+    _fake_scan,
+)
+# result[i] = factors[i] * result[i - 1] + terms[i], from zero.
+linear_recurrence = _dispatch.define(
+    "linear_recurrence(Tensor factors, Tensor terms, int dim, bool reverse) -> Tensor",
+    _recurrence,
+    _fake_recurrence,
+)
+
+
+def _register_vmap(op: _dispatch.Op, count: int) -> None:
+    def rule(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
+        tensors = mapped_first(info.batch_size, dims, args[:count])
+        shape = tensors[0].shape
+        if len(shape) == 1:
+            tensors = [tensor[:, None] for tensor in tensors]
+        dim = _axis(len(shape) - 1, args[count]) + 1
+        return op(*tensors, dim, *args[count + 1 :]).reshape(shape), 0
+
+    _dispatch.register_vmap(op, rule)
+
+
+_register_vmap(scan, 1)
+_register_vmap(linear_recurrence, 2)
+
+
+def _previous(ctx: Any, tensor: Tensor) -> Tensor:
+    return shift(tensor, ctx.dim, 0, -1 if ctx.reverse else 1)
+
+
+def _following(ctx: Any, tensor: Tensor) -> Tensor:
+    return shift(tensor, ctx.dim, 0, 1 if ctx.reverse else -1)
+
+
+def _recur_backwards(ctx: Any, factors: Tensor, grad: Tensor) -> Tensor:
+    return call(linear_recurrence, _following(ctx, factors).conj(), grad, ctx.dim, not ctx.reverse)
+
+
+def _scan_save(ctx: Any, output: Tensor, input: Tensor, *args: Any) -> None:
+    ctx.dim, ctx.reducer, ctx.exclusive, ctx.reverse = args
+    if ctx.reducer == "prod":
+        ctx.save_for_backward(input)
+        ctx.save_for_forward(input)
+
+
+def _scan_backward(ctx: Any, saved: Element, wanted: Any, grad: Tensor) -> list[Tensor]:
+    if ctx.reducer == "sum":
+        return [call(scan, grad, ctx.dim, "sum", ctx.exclusive, not ctx.reverse)]
+    input, later = widen(saved[0]), widen(_following(ctx, grad) if ctx.exclusive else grad)
+    before = call(scan, input, ctx.dim, "prod", True, ctx.reverse)
+    return [(before.conj() * _recur_backwards(ctx, input, later)).to(grad.dtype)]
+
+
+def _scan_tangent(ctx: Any, saved: Element, tangent: Tensor, *_: None) -> Tensor:
+    if ctx.reducer == "sum":
+        return scan(tangent, ctx.dim, "sum", ctx.exclusive, ctx.reverse)
+    input = widen(saved[0])
+    before = scan(input, ctx.dim, "prod", True, ctx.reverse)
+    result = linear_recurrence(input, before * tangent, ctx.dim, ctx.reverse).to(tangent.dtype)
+    return _previous(ctx, result) if ctx.exclusive else result
+
+
+def _recurrence_save(ctx: Any, output: Tensor, factors: Tensor, terms: Tensor, *args: Any) -> None:
+    ctx.dim, ctx.reverse = args
+    ctx.save_for_backward(factors, output)
+    ctx.save_for_forward(factors, output)
+
+
+def _recurrence_backward(ctx: Any, saved: Element, wanted: Any, grad: Tensor) -> list[Any]:
+    terms = _recur_backwards(ctx, saved[0], grad)
+    return [terms * _previous(ctx, saved[1]).conj() if wanted[0] else None, terms]
+
+
+def _recurrence_tangent(ctx: Any, saved: Element, factors: Any, terms: Any, *_: None) -> Tensor:
+    if factors is not None:
+        carried = factors * _previous(ctx, saved[1])
+        terms = carried if terms is None else terms + carried
+    return linear_recurrence(saved[0], terms, ctx.dim, ctx.reverse)
+
+
+_dispatch.register_derivatives(scan, _scan_save, _scan_backward, _scan_tangent)
+_dispatch.register_derivatives(
+    linear_recurrence, _recurrence_save, _recurrence_backward, _recurrence_tangent
+)

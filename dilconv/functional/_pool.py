@@ -1,0 +1,162 @@
+"""Pools with the signatures of `torch.nn.functional`, dilation, and no limit on padding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dilconv._arguments import (
+    ArgumentError,
+    integer,
+    is_sequence,
+    per_axis,
+    require_below_limit,
+    require_tensor,
+)
+from dilconv._descriptor import PerAxis
+from dilconv._dispatch import call, overridable
+from dilconv._window import ops
+from dilconv._window.composed import widen
+
+
+def _arguments(
+    ndims: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any
+) -> list[tuple[int, ...]]:
+    require_tensor("input", input)
+    if input.dim() - ndims not in (1, 2):
+        raise ArgumentError(
+            f"input must have {ndims + 1} or {ndims + 2} axes for a {ndims}D pool, "
+            f"got shape {tuple(input.shape)}"
+        )
+    if not torch.jit.is_tracing() and input.shape[-1 - ndims] == 0:
+        raise ArgumentError(f"input must have at least 1 channel, got shape {tuple(input.shape)}")
+    if stride is None or (is_sequence(stride) and len(stride) == 0):
+        stride = kernel_size
+    given = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
+    arguments = []
+    for name, value in given.items():
+        arguments.append(per_axis(name, value, ndims))
+        require_below_limit(name, arguments[-1])
+    return arguments
+
+
+def _autocast(ndims: int, input: Tensor) -> Tensor:
+    """Of torch's pools, autocast touches only the 3D ones on CPU, which it runs in float32."""
+    if ndims == 3 and input.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+        return widen(input)
+    return input
+
+
+def _max_pool(
+    ndims: int, input: Tensor, window: tuple[Any, ...], ceil_mode: bool, return_indices: bool
+) -> Any:
+    pool = *_arguments(ndims, input, *window), bool(ceil_mode)
+    if return_indices:
+        return call(ops.max_pool_with_indices, input, *pool)
+    return call(ops.max_pool, _autocast(ndims, input), *pool)
+
+
+def _avg_pool(
+    ndims: int,
+    input: Tensor,
+    window: tuple[Any, ...],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    pool = *_arguments(ndims, input, *window), bool(ceil_mode), bool(count_include_pad)
+    if divisor_override is not None:
+        divisor_override = integer("divisor_override", divisor_override)
+    return call(ops.avg_pool, _autocast(ndims, input), *pool, divisor_override)
+
+
+@overridable
+def max_pool1d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool1d`, whose padding may exceed half the kernel."""
+    return _max_pool(1, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+
+
+@overridable
+def max_pool2d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool2d`, whose padding may exceed half the kernel."""
+    return _max_pool(2, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+
+
+@overridable
+def max_pool3d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool3d`, whose padding may exceed half the kernel."""
+    return _max_pool(3, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+
+
+@overridable
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    *,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool1d`, with dilation and any padding."""
+    window = kernel_size, stride, padding, dilation
+    return _avg_pool(1, input, window, ceil_mode, count_include_pad, None)
+
+
+@overridable
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool2d`, with dilation and any padding."""
+    window = kernel_size, stride, padding, dilation
+    return _avg_pool(2, input, window, ceil_mode, count_include_pad, divisor_override)
+
+
+@overridable
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool3d`, with dilation and any padding."""
+    window = kernel_size, stride, padding, dilation
+    return _avg_pool(3, input, window, ceil_mode, count_include_pad, divisor_override)
