@@ -55,6 +55,7 @@ def main() -> None:
         optimizer.step()
         if distributed.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.4f}")
+    distributed.barrier()  # or a process can hang tearing down work that is still in flight
     distributed.destroy_process_group()
 
 

@@ -47,6 +47,7 @@ def main():
         assert_close(train(model, input_format), train(stock, input_format))
         assert len(kernels_run(model, image())) == 6
     print("matched")
+    distributed.barrier()
     distributed.destroy_process_group()
 
 

@@ -214,7 +214,8 @@ def test_memory_stays_flat_over_ten_thousand_sizes():
         with torch.no_grad():
             for height, width in part:
                 layer(data[..., :height, :width])
-        gc.collect()
+        for _ in range(4):  # each pass stops tracking one more level of nested tuples
+            gc.collect()
         return len(gc.get_objects()), resident_bytes("VmRSS")
 
     warm_objects, warm_bytes = run(sizes[:4000])

@@ -15,16 +15,21 @@ def torchrun(script, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    finished = subprocess.run(
+    with subprocess.Popen(
         [*launcher, *address, ROOT / script, *arguments],
         env={**os.environ, **environment},
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
-        timeout=300,
-    )
-    assert finished.returncode == 0, finished.stderr
-    assert "strides" not in finished.stderr
-    return finished.stdout
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=150)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # killing the launcher would orphan its workers
+            output, _ = process.communicate()
+    assert process.returncode == 0, output
+    assert "strides" not in output
+    return output
 
 
 def test_ddp_and_fsdp_match_stock_without_stride_warnings():
