@@ -159,6 +159,20 @@ def test_activations_over_their_whole_range(activation, dtype, device):
         )
 
 
+@pytest.mark.parametrize("activation", ["relu", "relu6", "tanh"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+def test_activations_that_hide_infinities_keep_them_local(value, activation, device):
+    case = CASES[0]
+    args, _ = operands(case, device, torch.float32)
+    args[0][0, 1, 3, 4] = args[3][1, 2, 0, 0] = value
+    expected = unfused(case, ACTIVATIONS[activation], *map(as_reference, args))
+    results = on_every_kernel(lambda: fused(case, activation, *args), device, torch.float32)
+    for _, label, result in results:
+        torch.testing.assert_close(
+            as_reference(result), expected, rtol=1e-4, atol=1e-4, equal_nan=True, msg=label
+        )
+
+
 def test_a_zero_side_scale_leaves_the_side_input_unread(device):
     case = CASES[0]
     (input, weight, bias, side, _, _), _ = operands(case, device, torch.float32)

@@ -115,6 +115,16 @@ def test_expanded_operands(case, axis, device):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("ins", "outs", "groups"), [(16, 16, 1), (2, 3, 1), (1, 1, 4)])
+@pytest.mark.parametrize(("dilation", "stride"), [(2**44, 1), (1, 2**44), (2**44, 2**43)])
+def test_geometry_far_larger_than_the_tensors(dilation, stride, ins, outs, groups, layout, device):
+    case = Case(ins, outs, (5, 6), 3, dilation, stride, 2**44, groups)
+    check_exact(
+        case, device, torch.float32, case.tensors(device, torch.float32, layout, small_integers)
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", FAMILIES, ids=str)
 def test_repeated_runs_give_the_same_bits(case, layout, device):
     case = dataclasses.replace(case, batch=3)
