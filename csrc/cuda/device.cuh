@@ -74,12 +74,6 @@ DILCONV_DEVICE T narrow(Wide value) {
   }
 }
 
-// Rounds the bits of a float to ten mantissa bits, ties away from zero.
-DILCONV_DEVICE std::uint32_t round_to_tf32(std::uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
-}
-
 // A product that the compiler may not fuse with a following sum.
 DILCONV_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DILCONV_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
@@ -143,9 +137,9 @@ DILCONV_DEVICE void load_matrices(Fragment<std::uint32_t, 4>& out, const void* r
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 // Warp operation: c (16x8) += a (16 rows) times b (8 rows) transposed, where a row is eight 32-bit
-// words of T and float means TF32. Lane 4g + q holds word q of rows g and g + 8 in a[0] and a[1],
-// word q + 4 of them in a[2] and a[3], words q and q + 4 of row g in b, and cells (g, 2q),
-// (g, 2q + 1), (g + 8, 2q) and (g + 8, 2q + 1) in c.
+// words of T and float means TF32, truncated. Lane 4g + q holds word q of rows g and g + 8 in a[0]
+// and a[1], word q + 4 of them in a[2] and a[3], words q and q + 4 of row g in b, and cells (g,
+// 2q), (g, 2q + 1), (g + 8, 2q) and (g + 8, 2q + 1) in c.
 template <class T>
 DILCONV_DEVICE void multiply_matrices(Fragment<Accumulator<T>, 4>& c,
                                       const Fragment<std::uint32_t, 4>& a,

@@ -80,7 +80,8 @@ struct Conversions {
     out[0] = narrow<BFloat16>(x).bits * 0x10000u + narrow<Float16>(x).bits;
     out[1] = bits_as<Word>(widen(narrow<BFloat16>(x)));
     out[2] = bits_as<Word>(widen(narrow<Float16>(x)));
-    out[3] = round_to_tf32(in[0]) >> 13;
+    out[3] =
+        static_cast<Word>(narrow<std::int8_t>(std::rint(static_cast<float>(in[1] % 256) / 2 - 64)));
   }
 };
 
@@ -178,7 +179,10 @@ void run_case(unsigned seed) {
   });
   check_multiply<Float16>("multiply float16", given, random, to_float16);
   check_multiply<BFloat16>("multiply bfloat16", given, random, to_bfloat16);
-  check_multiply<float>("multiply tf32", given, random, [](float x) { return x; });
+  // The bits that TF32 lacks must be dropped, not rounded.
+  check_multiply<float>("multiply tf32", given, random, [](float x) {
+    return bits_as<float>(bits_as<Word>(x) | (x == 0 ? 0 : 0x1fff));
+  });
   check_multiply<std::int8_t>("multiply int8", given, random,
                               [](float x) { return static_cast<std::int8_t>(x); });
 
@@ -191,7 +195,8 @@ void run_case(unsigned seed) {
     const auto x = bits_as<float>(in(lane, 0));
     return std::array{to_bfloat16(x).bits * 0x10000u + to_float16(x).bits,
                       bits_as<Word>(to_float(to_bfloat16(x))),
-                      bits_as<Word>(to_float(to_float16(x))), (in(lane, 0) + 0x1000) >> 13}[i];
+                      bits_as<Word>(to_float(to_float16(x))),
+                      static_cast<Word>(std::lrint(in(lane, 1) % 256 / 2.0 - 64))}[i];
   });
 }
 

@@ -5,6 +5,8 @@
 // along the depth (the index summed over), or, when kTransposed, along the rows of the operand.
 #pragma once
 
+#include <bit>
+
 #include "cuda/device.cuh"
 
 namespace dilconv::cuda {
@@ -19,6 +21,13 @@ constexpr int kLinesPerCopy = kGemmThreads / kChunksPerLine;
 
 DILCONV_DEVICE int chunk_offset(int line, int chunk) {
   return line * kLineBytes + (chunk ^ (line & 7)) * kChunkBytes;
+}
+
+// Tensor cores truncate a float to TF32. Adding 0.35 to 0.71 of the last place that they keep makes
+// that nearly as good as rounding, in one instruction where a conversion takes three. Values that
+// TF32 holds, infinities and NaN come through unchanged.
+DILCONV_DEVICE std::uint32_t prepare_for_tf32(std::uint32_t bits) {
+  return std::bit_cast<std::uint32_t>(std::bit_cast<float>(bits) * (1 + 0x1.6ap-12f));
 }
 
 // kGemmRows x kColumns sums, over four warps. A stage holds kDepth of both operands.
@@ -125,24 +134,32 @@ struct Tile {
     }
     if constexpr (std::is_same_v<T, float>) {
       DILCONV_UNROLL
-      for (int i = 0; i < 4 * N; ++i) words[i / 4][i % 4] = round_to_tf32(words[i / 4][i % 4]);
+      for (int i = 0; i < 4 * N; ++i) words[i / 4][i % 4] = prepare_for_tf32(words[i / 4][i % 4]);
+    }
+  }
+
+  DILCONV_DEVICE void multiply_two_chunks(const char* left, const char* right, int depth) {
+    Fragment<std::uint32_t, 4> a[kWarpRows / 16], b[kWarpColumns / 16];
+    load_fragments<true>(a, left, warp_row(), depth);
+    load_fragments<false>(b, right, warp_column(), depth);
+    DILCONV_UNROLL
+    for (int i = 0; i < kWarpRows / 16; ++i) {
+      DILCONV_UNROLL
+      for (int j = 0; j < kWarpColumns / 8; ++j) {
+        const Fragment<std::uint32_t, 2> half = {b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]};
+        multiply_matrices<T>(fragments[i][j], a[i], half);
+      }
     }
   }
 
   DILCONV_DEVICE void multiply_on_tensor_cores(const char* left, const char* right) {
-    DILCONV_UNROLL
-    for (int depth = 0; depth < kDepth; depth += 2 * kPerChunk) {
-      Fragment<std::uint32_t, 4> a[kWarpRows / 16], b[kWarpColumns / 16];
-      load_fragments<true>(a, left, warp_row(), depth);
-      load_fragments<false>(b, right, warp_column(), depth);
+    // Whole chunks in flight for every depth at once would not fit in the registers.
+    constexpr int kUnrolled = kReadsChunks && kColumns > 64 ? 2 * kPerChunk : kDepth;
+    DILCONV_NO_UNROLL
+    for (int first = 0; first < kDepth; first += kUnrolled) {
       DILCONV_UNROLL
-      for (int i = 0; i < kWarpRows / 16; ++i) {
-        DILCONV_UNROLL
-        for (int j = 0; j < kWarpColumns / 8; ++j) {
-          const Fragment<std::uint32_t, 2> half = {b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]};
-          multiply_matrices<T>(fragments[i][j], a[i], half);
-        }
-      }
+      for (int i = 0; i < kUnrolled; i += 2 * kPerChunk)
+        multiply_two_chunks(left, right, first + i);
     }
   }
 

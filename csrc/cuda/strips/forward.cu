@@ -17,37 +17,52 @@ struct StripForward {
   using Weights = Pack<Sum, Shape::kOutputs>;
 
   StripGrid grid;
+  std::array<Offset, kAxes> weight_steps;  // from one tap of each axis to the next
   const T* input;
   const Weights* weights;
   FusedStore<T> store;
 
-  // One piece, at one tap of the other axes, over all input channels.
-  DILCONV_DEVICE void accumulate(Sums& sums, const Piece& piece, unsigned live, Offset cell,
-                                 int group, int tap, int output_block) const {
-    const Geometry& g = grid.g;
-    const Offset per_channel = g.groups * grid.output_blocks.value();
-    const Offset per_tap = per_channel * g.in_channels;
-    const Offset per_step = per_tap * grid.tap_step * g.axes[1].tap_pitch;
-    Offset first_weight = tap * per_tap + group * grid.output_blocks.value() + output_block;
+  // The taps of the last axis, for one piece, input channel and tap of the first axis.
+  DILCONV_DEVICE void accumulate_row(Sums& sums, Window<T, Shape>& window, int piece_taps, int x,
+                                     Offset row, Offset first_weight) const {
+    const CompactAxis& axis = grid.g.axes[2];
     DILCONV_NO_UNROLL
-    for (int c = 0; c < g.in_channels; ++c, first_weight += per_channel) {
-      Sum window[Shape::kWindow];
-      grid.load_window(window, input, cell + g.input.channel_offset(group * g.in_channels + c),
-                       live);
-      Weights w[Shape::kTaps];
-      DILCONV_UNROLL
-      for (int t = 0; t < Shape::kTaps; ++t) {
-        w[t] = weights[first_weight + (t < piece.taps ? t * per_step : 0)];
-      }
+    for (int tap = 0; tap < axis.taps; ++tap, x += axis.dilation, first_weight += weight_steps[2]) {
+      if (!axis.holds(x)) continue;
+      window.load(input + (row + x * grid.g.input.spatial[2]));
       DILCONV_UNROLL
       for (int t = 0; t < Shape::kTaps; ++t) {
         // A zero weight in place of a missing tap would spread NaN.
-        if (t >= piece.taps) break;
+        if (t > 0 && t >= piece_taps) break;
+        const Weights w = weights[first_weight + t * grid.tap_step * weight_steps[1]];
         DILCONV_UNROLL
         for (int k = 0; k < Shape::kOutputs; ++k) {
           DILCONV_UNROLL
-          for (int i = 0; i < Shape::kCells; ++i) sums[k][i] += w[t].at[k] * window[i + t];
+          for (int i = 0; i < Shape::kCells; ++i) sums[k][i] += w.at[k] * window[i + t];
         }
+      }
+    }
+  }
+
+  DILCONV_DEVICE void accumulate(Sums& sums, const Strip& strip, const Piece& piece, int group,
+                                 int output_block) const {
+    const Geometry& g = grid.g;
+    Window<T, Shape> window(grid, strip, piece);
+    if (window.all_padding()) return;
+    const Offset per_channel = g.groups * grid.output_blocks.value();
+    const Offset first_weight = g.first_tap * per_channel * g.in_channels +
+                                piece.first * weight_steps[1] + group * grid.output_blocks.value() +
+                                output_block;
+    DILCONV_NO_UNROLL
+    for (int tap = 0; tap < g.axes[0].taps; ++tap) {
+      const int z = g.axes[0].source(strip.at[0], tap);
+      if (!g.axes[0].holds(z)) continue;
+      DILCONV_NO_UNROLL
+      for (int c = 0; c < g.in_channels; ++c) {
+        const Offset row = strip.n * g.input.batch + z * g.input.spatial[0] +
+                           g.input.channel_offset(group * g.in_channels + c);
+        accumulate_row(sums, window, piece.taps, g.axes[2].source(strip.at[2], 0), row,
+                       first_weight + tap * weight_steps[0] + c * per_channel);
       }
     }
   }
@@ -82,22 +97,7 @@ struct StripForward {
     Sums sums = {};
     for (int start = 0; start < grid.piece_starts(); ++start) {
       for (int first = start; first < g.axes[1].taps; first += Shape::kTaps * grid.tap_step) {
-        const Piece piece = grid.piece<Shape>(first);
-        const unsigned live = grid.live_places<Shape>(strip, piece);
-        int at[kAxes] = {0, g.axes[1].source(strip.at[1], first), 0};
-        for (int t0 = 0; live && t0 < g.axes[0].taps; ++t0) {
-          at[0] = g.axes[0].source(strip.at[0], t0);
-          if (!g.axes[0].holds(at[0])) continue;
-          DILCONV_NO_UNROLL
-          for (int t2 = 0; t2 < g.axes[2].taps; ++t2) {
-            at[2] = g.axes[2].source(strip.at[2], t2);
-            if (!g.axes[2].holds(at[2])) continue;
-            const int tap = g.first_tap + t0 * g.axes[0].tap_pitch + first * g.axes[1].tap_pitch +
-                            t2 * g.axes[2].tap_pitch;
-            accumulate(sums, piece, live, g.input.cell_offset(strip.n, at), group, tap,
-                       output_block);
-          }
-        }
+        accumulate(sums, strip, grid.piece<Shape>(first), group, output_block);
       }
     }
     finish(sums, strip, group, output_block);
@@ -117,9 +117,9 @@ Load estimate(const StripGrid& grid) {
   const double pieces = grid.piece_starts() * grid.pieces_per_start(Shape::kTaps);
   const double crossings = 1.0 * g.axes[0].taps * g.axes[2].taps * g.in_channels;
   const double results = Shape::kOutputs * Shape::kCells;
-  const double instructions = 100 + 10 * results +
+  const double instructions = 200 + 10 * results +
                               crossings * (results * g.axes[1].taps +
-                                           pieces * (4 * Shape::kWindow + 4 * Shape::kTaps + 20));
+                                           pieces * (3 * Shape::kWindow + 4 * Shape::kTaps + 20));
   const double lines =
       crossings * (Shape::kCells * pieces + g.axes[1].taps) *
           lines_per_load(grid, g.input, g.in_channels, g.axes[2].stride, Shape::kCells, sizeof(T)) +
@@ -135,8 +135,14 @@ Plan plan(const StripRequest& request) {
   pack_weight(pipeline, p, WeightOrder::tap_in_group_out, Shape::kOutputs);
   for (const Geometry& geometry : as_forward_passes(p)) {
     const StripGrid grid = fastest_grid<Shape>(pipeline, geometry, estimate<T, Shape>);
+    std::array<Offset, kAxes> weight_steps;
+    for (int a = 0; a < kAxes; ++a) {
+      weight_steps[a] = Offset(grid.g.axes[a].tap_pitch) * geometry.in_channels * geometry.groups *
+                        grid.output_blocks.value();
+    }
     pipeline.add(estimate<T, Shape>(grid), [=](Buffers& buffers, const Launch& on) {
       launch(Kernel{grid,
+                    weight_steps,
                     static_cast<const T*>(buffers[source_buffer(p.pass)]),
                     static_cast<const typename Kernel::Weights*>(buffers[kWeight]),
                     {p, buffers}},

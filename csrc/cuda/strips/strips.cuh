@@ -86,26 +86,39 @@ struct StripGrid {
     for (int t = 0; t < Shape::kTaps; ++t) taps += first + t * tap_step < g.axes[1].taps;
     return {first, taps};
   }
+};
 
-  // A bit for each place in the window that the strip needs and that misses the padding.
-  template <class Shape>
-  DILCONV_DEVICE unsigned live_places(const Strip& s, const Piece& piece) const {
-    const CompactAxis& axis = g.axes[1];
-    unsigned live = 0;
+// The inputs that one piece of a strip reads along a line of the strips' axis. Which places are
+// live does not depend on the line, so the others are zeroed once and never touched again.
+template <class T, class Shape>
+class Window {
+ public:
+  DILCONV_DEVICE Window(const StripGrid& grid, const Strip& strip, const Piece& piece) {
+    const CompactAxis& axis = grid.g.axes[1];
+    const int first = axis.source(strip.at[1], piece.first), step = grid.spacing * axis.stride;
     DILCONV_UNROLL
     for (int i = 0; i < Shape::kWindow; ++i) {
-      live |= unsigned{axis.holds(axis.source(s.at[1] + i * spacing, piece.first))} << i;
+      live_ |= unsigned{axis.holds(first + i * step)} << i;
+      offsets_[i] = (first + i * step) * grid.g.input.spatial[1];
     }
-    return live & ((1u << (s.cells + piece.taps - 1)) - 1);
+    live_ &= (1u << (strip.cells + piece.taps - 1)) - 1;
   }
 
-  template <class T, int N>
-  DILCONV_DEVICE void load_window(Accumulator<T> (&window)[N], const T* input, Offset first,
-                                  unsigned live) const {
-    const Offset step = spacing * g.axes[1].stride * g.input.spatial[1];
+  DILCONV_DEVICE bool all_padding() const { return live_ == 0; }
+
+  DILCONV_DEVICE void load(const T* line) {
     DILCONV_UNROLL
-    for (int i = 0; i < N; ++i) window[i] = widen(live >> i & 1 ? input[first + i * step] : T{});
+    for (int i = 0; i < Shape::kWindow; ++i) {
+      if (live_ >> i & 1) values_[i] = line[offsets_[i]];
+    }
   }
+
+  DILCONV_DEVICE Accumulator<T> operator[](int i) const { return widen(values_[i]); }
+
+ private:
+  unsigned live_ = 0;
+  Offset offsets_[Shape::kWindow];
+  T values_[Shape::kWindow] = {};
 };
 
 // The grids that differ in the axis of their strips.

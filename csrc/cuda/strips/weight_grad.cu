@@ -50,29 +50,26 @@ struct StripWeightGrad {
 
   DILCONV_DEVICE void accumulate(Sums& sums, const Task& task, const Strip& strip) const {
     const Geometry& g = grid.g;
-    const unsigned live = grid.live_places<Shape>(strip, task.piece);
-    if (strip.cells == 0 || !live) return;
-    const Offset first_grad = g.output.cell_offset(strip.n, strip.at) +
-                              (task.group * g.out_channels + task.first_output) * g.output.channel;
-    Sum grads[Shape::kCells][Shape::kOutputs];
+    Window<T, Shape> window(grid, strip, task.piece);
+    if (strip.cells == 0 || window.all_padding()) return;
+    const T* first_grad =
+        grad + (g.output.cell_offset(strip.n, strip.at) +
+                (task.group * g.out_channels + task.first_output) * g.output.channel);
+    T grads[Shape::kCells][Shape::kOutputs] = {};
     DILCONV_UNROLL
     for (int i = 0; i < Shape::kCells; ++i) {
       DILCONV_UNROLL
       for (int k = 0; k < Shape::kOutputs; ++k) {
-        const Offset at =
-            first_grad + k * g.output.channel + i * grid.spacing * g.output.spatial[1];
-        grads[i][k] =
-            widen(i < strip.cells && task.first_output + k < g.out_channels ? grad[at] : T{});
+        const Offset at = k * g.output.channel + i * grid.spacing * g.output.spatial[1];
+        if (i < strip.cells && task.first_output + k < g.out_channels) grads[i][k] = first_grad[at];
       }
     }
     const Offset channel = (task.group * g.in_channels + task.channel) * g.input.channel;
     each_cross_tap(task, [&](int j, int t0, int t2) {
-      const int at[kAxes] = {g.axes[0].source(strip.at[0], t0),
-                             g.axes[1].source(strip.at[1], task.piece.first),
+      const int at[kAxes] = {g.axes[0].source(strip.at[0], t0), 0,
                              g.axes[2].source(strip.at[2], t2)};
       if (!g.axes[0].holds(at[0]) || !g.axes[2].holds(at[2])) return;
-      Sum window[Shape::kWindow];
-      grid.load_window(window, input, channel + g.input.cell_offset(strip.n, at), live);
+      window.load(input + (channel + g.input.cell_offset(strip.n, at)));
       DILCONV_UNROLL
       for (int i = 0; i < Shape::kCells; ++i) {
         // A zero gradient in place of a missing output would spread NaN.
@@ -80,7 +77,8 @@ struct StripWeightGrad {
         DILCONV_UNROLL
         for (int k = 0; k < Shape::kOutputs; ++k) {
           DILCONV_UNROLL
-          for (int t = 0; t < Shape::kTaps; ++t) sums[j][k][t] += grads[i][k] * window[i + t];
+          for (int t = 0; t < Shape::kTaps; ++t)
+            sums[j][k][t] += widen(grads[i][k]) * window[i + t];
         }
       }
     });
@@ -158,7 +156,7 @@ Load estimate(const StripGrid& grid, const Schedule& schedule) {
   const double crossings = 1.0 * g.axes[0].taps * g.axes[2].taps / schedule.cross_blocks.value();
   const double grads = Shape::kOutputs * Shape::kCells;
   const double instructions =
-      60 + 4 * grads + crossings * (grads * Shape::kTaps + 4 * Shape::kWindow + 15);
+      60 + 4 * grads + crossings * (grads * Shape::kTaps + 3 * Shape::kWindow + 15);
   const double lines =
       crossings * Shape::kWindow *
           lines_per_load(grid, g.input, g.in_channels, g.axes[2].stride, Shape::kCells, sizeof(T)) +

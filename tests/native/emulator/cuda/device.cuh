@@ -68,10 +68,6 @@ T narrow(Wide value) {
   }
 }
 
-inline std::uint32_t round_to_tf32(std::uint32_t bits) {
-  return std::isnan(std::bit_cast<float>(bits)) ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;
-}
-
 template <class T>
 T rounded_product(T a, T b) {
   return a * b;
