@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-slow test-models bench lint format build clean
+.PHONY: run test gpu-check test-slow test-models bench lint format build clean
 
 run: build
 	$(BIN)/python -m dilconv bench
@@ -25,6 +25,11 @@ test-models:
 
 bench: build $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing: it uses $(PYTHON) as it is. STAGES picks some of those that the script lists.
+gpu-check: export PATH := $(subst $(BIN):,,$(PATH))
+gpu-check:
+	PYTHON=$(PYTHON) tests/gpu-check $(STAGES)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

@@ -82,6 +82,27 @@ DILCONV_DEVICE std::uint32_t high_product(std::uint32_t a, std::uint32_t b) {
   return __umulhi(a, b);
 }
 
+static __device__ const std::uint64_t kZero = 0;
+
+// A zero in global memory.
+template <class T>
+DILCONV_DEVICE const T* zero() {
+  return reinterpret_cast<const T*>(&kZero);
+}
+
+// Reads count * bytes past `start`, in global memory that the kernel never writes. The PTX keeps
+// the compiler from turning a choice of `start` back into a branch around the load.
+template <class T>
+DILCONV_DEVICE T load_scaled(const T* start, std::uint32_t count, std::uint32_t bytes) {
+  const T* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(bytes), "l"(start));
+  if constexpr (std::is_class_v<T>) {
+    return {__ldg(&address->bits)};
+  } else {
+    return __ldg(address);
+  }
+}
+
 DILCONV_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }

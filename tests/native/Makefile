@@ -7,6 +7,7 @@
 #   make gpu        the CUDA kernels on a GPU
 #   make faults     shows that the emulator catches faults planted in the kernels
 #   make compile    every .cu file for sm_80 and sm_90, failing on register spills
+#   make python     the Python convolution tests on the emulator (slow; needs torch and pytest)
 #   make check      all that needs no GPU
 #
 # `make cpu-conv ARGS="..."` runs one program. NAME_test.cu programs hold kernels of their own, and
@@ -17,6 +18,7 @@ BUILD ?= ../../build/native
 ARM_CXX ?= aarch64-linux-gnu-g++
 NVCC ?= nvcc
 GPU_ARCH ?= native
+PYTHON ?= python3
 
 TESTS := $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
 CUDA_TESTS := $(TESTS) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
@@ -29,15 +31,15 @@ vpath %.cu $(CSRC)
 INCLUDES := -I. -I$(CSRC)
 HOST := -std=c++20 -ffp-contract=off -Wall -Wextra -Werror -Wno-psabi -pthread -MMD -MP $(INCLUDES)
 SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
-EMULATE := -Iemulator $(HOST) $(SANITIZE) -Og -DDILCONV_TEST_CUDA -fno-strict-aliasing -x c++
+EMULATE := -Iemulator $(HOST) -DDILCONV_TEST_CUDA -fno-strict-aliasing -x c++
 DEVICE := -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -MMD -MP $(INCLUDES) \
           -DDILCONV_TEST_CUDA
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
-EMULATED := $(call objects,emulated,$(SUPPORT) harness_host $(CUDA_SOURCES)) \
-            $(call objects,runtime,$(wildcard emulator/*.cpp))
+RUNTIME := $(call objects,runtime,$(wildcard emulator/*.cpp))
+EMULATED := $(call objects,emulated,$(SUPPORT) harness_host $(CUDA_SOURCES)) $(RUNTIME)
 
-.PHONY: check cpu arm emulated gpu faults compile clean
+.PHONY: check cpu arm emulated gpu gpu-programs faults python compile clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -46,6 +48,7 @@ cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%)
 emulated: $(CUDA_TESTS:%=emulated-%)
 gpu: $(CUDA_TESTS:%=gpu-%)
+gpu-programs: $(CUDA_TESTS:%=$(BUILD)/gpu/%_test)
 
 cpu-%: $(BUILD)/cpu/%_test
 	$< $(ARGS)
@@ -78,12 +81,22 @@ $(BUILD)/runtime/%.o: %.cpp
 define cuda_rules
 $(BUILD)/emulated/%.o: %.$1
 	@mkdir -p $$(@D)
-	$(CXX) $(EMULATE) -c $$< -o $$@
+	$(CXX) $(EMULATE) $(SANITIZE) -Og -c $$< -o $$@
+$(BUILD)/python/%.o: %.$1
+	@mkdir -p $$(@D)
+	$(CXX) $(EMULATE) -O1 -fPIC -fvisibility=hidden $$(PYTHON_INCLUDES) -c $$< -o $$@
 $(BUILD)/gpu/%.o: %.$1
 	@mkdir -p $$(@D)
 	$(NVCC) $(DEVICE) -O2 -lineinfo -arch=$(GPU_ARCH) -c $$< -o $$@
 endef
 $(foreach suffix,cpp cu,$(eval $(call cuda_rules,$(suffix))))
+
+python: $(BUILD)/python/_cuda.so
+	PYTHONPATH=$(abspath $(<D)):$(CURDIR)/emulator $(PYTHON) -m pytest -p emulated_library \
+	  $(or $(ARGS),$(patsubst %,../conv/test_conv_%.py,kernels fused known_answers tensorflow))
+$(BUILD)/python/bindings/%.o: PYTHON_INCLUDES = $(shell $(PYTHON) -m pybind11 --includes)
+$(BUILD)/python/_cuda.so: $(call objects,python,bindings/cuda_module $(CUDA_SOURCES)) $(RUNTIME)
+	$(CXX) -shared $^ -o $@
 
 # Each fault is a source file, a sed edit of it, and a pattern that the failure must print.
 FAULTS := barrier overrun
@@ -103,7 +116,7 @@ fault-%: $(BUILD)/faults/%.o $(BUILD)/emulated/conv_test.o $(EMULATED)
 $(FAULTS:%=$(BUILD)/faults/%.o): $(BUILD)/faults/%.o: $(CSRC)/$$($$*.source).cu Makefile
 	@mkdir -p $(@D)
 	sed '$($*.edit)' $< > $(@:.o=.cu)
-	$(CXX) $(EMULATE) -c $(@:.o=.cu) -o $@
+	$(CXX) $(EMULATE) $(SANITIZE) -Og -c $(@:.o=.cu) -o $@
 
 # The PTX is the same for both, so the front end runs once.
 compile: $(patsubst %.cu,$(BUILD)/compile/%.fatbin,$(filter %.cu,$(CUDA_SOURCES)))

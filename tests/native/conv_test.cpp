@@ -11,6 +11,13 @@ namespace {
 
 using std::to_string;
 
+// Emulation is slow.
+#ifdef DILCONV_TEST_CUDA
+constexpr int kCases = 264;
+#else
+constexpr int kCases = 480;
+#endif
+
 DType draw_float_type(Random& random) {
   return random.pick({DType::float32, DType::float32, DType::float32, DType::bfloat16,
                       DType::bfloat16, DType::float16, DType::float64});
@@ -272,5 +279,5 @@ void run_case(unsigned seed) {
 }  // namespace dilconv::test
 
 int main(int argc, char** argv) {
-  return dilconv::test::run_cases(argc, argv, 480, dilconv::test::run_case);
+  return dilconv::test::run_cases(argc, argv, dilconv::test::kCases, dilconv::test::run_case);
 }

@@ -85,6 +85,15 @@ struct Conversions {
   }
 };
 
+struct ScaledLoads {
+  DILCONV_DEVICE static void apply(const Given& in, Taken& out) {
+    out[0] = load_scaled(in, 2, 4);
+    out[1] = load_scaled(reinterpret_cast<const Float16*>(in), 3, 4).bits;
+    out[2] = load_scaled(zero<Word>(), in[0], 0);
+    out[3] = load_scaled(zero<double>(), in[0], 0) != 0;
+  }
+};
+
 // Odd lanes fill with zeros. Each lane reads its neighbour's copy of each size.
 struct Copies {
   DILCONV_DEVICE static void apply(const Given& in, Taken& out) {
@@ -166,6 +175,9 @@ void run_case(unsigned seed) {
     return std::array{dividend % divisor, dividend / divisor,
                       static_cast<Word>(std::uint64_t{in(lane, 0)} * in(lane, 1) >> 32),
                       bits_as<Word>(static_cast<float>(x * x) - 1)}[i];
+  });
+  expect<ScaledLoads>("load_scaled", given, [&](int lane, int i) {
+    return std::array{in(lane, 2), in(lane, 3) & 0xffff, 0u, 0u}[i];
   });
   expect<Copies>("copy_async", given,
                  [&](int lane, int i) { return lane % 2 ? in(lane ^ 1, 3 + i) : 0; });

@@ -23,13 +23,14 @@ struct StripForward {
   FusedStore<T> store;
 
   // The taps of the last axis, for one piece, input channel and tap of the first axis.
-  DILCONV_DEVICE void accumulate_row(Sums& sums, Window<T, Shape>& window, int piece_taps, int x,
-                                     Offset row, Offset first_weight) const {
+  DILCONV_DEVICE void accumulate_row(Sums& sums, const Window<T, Shape>& window, int piece_taps,
+                                     int x, Offset row, Offset first_weight) const {
     const CompactAxis& axis = grid.g.axes[2];
     DILCONV_NO_UNROLL
     for (int tap = 0; tap < axis.taps; ++tap, x += axis.dilation, first_weight += weight_steps[2]) {
       if (!axis.holds(x)) continue;
-      window.load(input + (row + x * grid.g.input.spatial[2]));
+      Sum inputs[Shape::kWindow];
+      window.load(inputs, row + x * grid.g.input.spatial[2]);
       DILCONV_UNROLL
       for (int t = 0; t < Shape::kTaps; ++t) {
         // A zero weight in place of a missing tap would spread NaN.
@@ -38,7 +39,7 @@ struct StripForward {
         DILCONV_UNROLL
         for (int k = 0; k < Shape::kOutputs; ++k) {
           DILCONV_UNROLL
-          for (int i = 0; i < Shape::kCells; ++i) sums[k][i] += w.at[k] * window[i + t];
+          for (int i = 0; i < Shape::kCells; ++i) sums[k][i] += w.at[k] * inputs[i + t];
         }
       }
     }
@@ -47,8 +48,7 @@ struct StripForward {
   DILCONV_DEVICE void accumulate(Sums& sums, const Strip& strip, const Piece& piece, int group,
                                  int output_block) const {
     const Geometry& g = grid.g;
-    Window<T, Shape> window(grid, strip, piece);
-    if (window.all_padding()) return;
+    const Window<T, Shape> window(grid, strip, piece, input);
     const Offset per_channel = g.groups * grid.output_blocks.value();
     const Offset first_weight = g.first_tap * per_channel * g.in_channels +
                                 piece.first * weight_steps[1] + group * grid.output_blocks.value() +
@@ -119,7 +119,7 @@ Load estimate(const StripGrid& grid) {
   const double results = Shape::kOutputs * Shape::kCells;
   const double instructions = 200 + 10 * results +
                               crossings * (results * g.axes[1].taps +
-                                           pieces * (3 * Shape::kWindow + 4 * Shape::kTaps + 20));
+                                           pieces * (2 * Shape::kWindow + 4 * Shape::kTaps + 20));
   const double lines =
       crossings * (Shape::kCells * pieces + g.axes[1].taps) *
           lines_per_load(grid, g.input, g.in_channels, g.axes[2].stride, Shape::kCells, sizeof(T)) +

@@ -88,37 +88,32 @@ struct StripGrid {
   }
 };
 
-// The inputs that one piece of a strip reads along a line of the strips' axis. Which places are
-// live does not depend on the line, so the others are zeroed once and never touched again.
+// The inputs that one piece of a strip reads along any line of the strips' axis. A place in the
+// padding points at a zero and ignores the line, so that loads need no test.
 template <class T, class Shape>
 class Window {
  public:
-  DILCONV_DEVICE Window(const StripGrid& grid, const Strip& strip, const Piece& piece) {
+  DILCONV_DEVICE Window(const StripGrid& grid, const Strip& strip, const Piece& piece,
+                        const T* input) {
     const CompactAxis& axis = grid.g.axes[1];
     const int first = axis.source(strip.at[1], piece.first), step = grid.spacing * axis.stride;
     DILCONV_UNROLL
     for (int i = 0; i < Shape::kWindow; ++i) {
-      live_ |= unsigned{axis.holds(first + i * step)} << i;
-      offsets_[i] = (first + i * step) * grid.g.input.spatial[1];
+      const bool live = axis.holds(first + i * step);
+      starts_[i] = live ? input + (first + i * step) * grid.g.input.spatial[1] : zero<T>();
+      scales_[i] = live ? sizeof(T) : 0;
     }
-    live_ &= (1u << (strip.cells + piece.taps - 1)) - 1;
   }
 
-  DILCONV_DEVICE bool all_padding() const { return live_ == 0; }
-
-  DILCONV_DEVICE void load(const T* line) {
+  DILCONV_DEVICE void load(Accumulator<T> (&values)[Shape::kWindow], Offset line) const {
     DILCONV_UNROLL
-    for (int i = 0; i < Shape::kWindow; ++i) {
-      if (live_ >> i & 1) values_[i] = line[offsets_[i]];
-    }
+    for (int i = 0; i < Shape::kWindow; ++i)
+      values[i] = widen(load_scaled(starts_[i], line, scales_[i]));
   }
-
-  DILCONV_DEVICE Accumulator<T> operator[](int i) const { return widen(values_[i]); }
 
  private:
-  unsigned live_ = 0;
-  Offset offsets_[Shape::kWindow];
-  T values_[Shape::kWindow] = {};
+  const T* starts_[Shape::kWindow];
+  std::uint32_t scales_[Shape::kWindow];
 };
 
 // The grids that differ in the axis of their strips.

@@ -50,26 +50,29 @@ struct StripWeightGrad {
 
   DILCONV_DEVICE void accumulate(Sums& sums, const Task& task, const Strip& strip) const {
     const Geometry& g = grid.g;
-    Window<T, Shape> window(grid, strip, task.piece);
-    if (strip.cells == 0 || window.all_padding()) return;
-    const T* first_grad =
-        grad + (g.output.cell_offset(strip.n, strip.at) +
-                (task.group * g.out_channels + task.first_output) * g.output.channel);
-    T grads[Shape::kCells][Shape::kOutputs] = {};
+    if (strip.cells == 0) return;
+    const Offset first_grad =
+        g.output.cell_offset(strip.n, strip.at) + task.group * g.out_channels * g.output.channel;
+    // Past either end the last cell or channel is read again, and then not used.
+    Sum grads[Shape::kCells][Shape::kOutputs];
     DILCONV_UNROLL
     for (int i = 0; i < Shape::kCells; ++i) {
+      const T* cell =
+          grad + (first_grad + std::min(i, strip.cells - 1) * grid.spacing * g.output.spatial[1]);
       DILCONV_UNROLL
       for (int k = 0; k < Shape::kOutputs; ++k) {
-        const Offset at = k * g.output.channel + i * grid.spacing * g.output.spatial[1];
-        if (i < strip.cells && task.first_output + k < g.out_channels) grads[i][k] = first_grad[at];
+        const int output = std::min(task.first_output + k, g.out_channels - 1);
+        grads[i][k] = widen(load_scaled(cell, output * g.output.channel, sizeof(T)));
       }
     }
+    const Window<T, Shape> window(grid, strip, task.piece, input);
     const Offset channel = (task.group * g.in_channels + task.channel) * g.input.channel;
     each_cross_tap(task, [&](int j, int t0, int t2) {
       const int at[kAxes] = {g.axes[0].source(strip.at[0], t0), 0,
                              g.axes[2].source(strip.at[2], t2)};
       if (!g.axes[0].holds(at[0]) || !g.axes[2].holds(at[2])) return;
-      window.load(input + (channel + g.input.cell_offset(strip.n, at)));
+      Sum inputs[Shape::kWindow];
+      window.load(inputs, channel + g.input.cell_offset(strip.n, at));
       DILCONV_UNROLL
       for (int i = 0; i < Shape::kCells; ++i) {
         // A zero gradient in place of a missing output would spread NaN.
@@ -77,8 +80,7 @@ struct StripWeightGrad {
         DILCONV_UNROLL
         for (int k = 0; k < Shape::kOutputs; ++k) {
           DILCONV_UNROLL
-          for (int t = 0; t < Shape::kTaps; ++t)
-            sums[j][k][t] += widen(grads[i][k]) * window[i + t];
+          for (int t = 0; t < Shape::kTaps; ++t) sums[j][k][t] += grads[i][k] * inputs[i + t];
         }
       }
     });
@@ -155,8 +157,8 @@ Load estimate(const StripGrid& grid, const Schedule& schedule) {
   const Geometry& g = grid.g;
   const double crossings = 1.0 * g.axes[0].taps * g.axes[2].taps / schedule.cross_blocks.value();
   const double grads = Shape::kOutputs * Shape::kCells;
-  const double instructions =
-      60 + 4 * grads + crossings * (grads * Shape::kTaps + 3 * Shape::kWindow + 15);
+  const double instructions = 60 + 6 * Shape::kWindow + 4 * grads +
+                              crossings * (grads * Shape::kTaps + 2 * Shape::kWindow + 15);
   const double lines =
       crossings * Shape::kWindow *
           lines_per_load(grid, g.input, g.in_channels, g.axes[2].stride, Shape::kCells, sizeof(T)) +

@@ -77,6 +77,18 @@ inline std::uint32_t high_product(std::uint32_t a, std::uint32_t b) {
   return static_cast<std::uint32_t>(std::uint64_t{a} * b >> 32);
 }
 
+template <class T>
+const T* zero() {
+  static const T value{};
+  return &value;
+}
+
+template <class T>
+T load_scaled(const T* start, std::uint32_t count, std::uint32_t bytes) {
+  return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) +
+                                     std::size_t{count} * bytes);
+}
+
 template <int kBytes>
 void copy_async(void* destination, const void* source, bool live) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
