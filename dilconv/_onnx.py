@@ -11,6 +11,7 @@ from torch import Tensor
 from dilconv import _layout
 from dilconv._conv import activations
 from dilconv._descriptor import resolve_pads
+from dilconv._window.geometry import pool_axes
 
 Sizes = Sequence[int]
 
@@ -80,8 +81,6 @@ def torch_pools_it(kernel: Sizes, padding: Sizes) -> bool:
 
 def _drop_late_windows(pooled: Tensor, input: Tensor, *pool: Any) -> Tensor:
     """Once padding is part of the input, `ceil_mode` would add windows that start inside it."""
-    from dilconv._window.geometry import pool_axes
-
     if not pool[-1]:
         return pooled
     axes = pool_axes(_sizes(input.shape), *pool)
