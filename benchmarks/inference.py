@@ -1,6 +1,7 @@
 """Inference suites: the plain, fused and int8 forward pass of each layer."""
 
 import argparse
+import dataclasses
 import functools
 from typing import Any
 
@@ -83,9 +84,10 @@ def fused(args: argparse.Namespace) -> Result:
     compile_these = args.layers if args.full else first_of_each_family(args.layers)
     for layer in progress(args.layers):
         calls = {}
+        unbiased = dataclasses.replace(layer, bias=False)
         torch.compiler.reset()
         for f, tensors in contenders.in_formats(layer, torch.float32, args).items():
-            calls["plain", f] = contenders.ours(layer, tensors, "forward")
+            calls["plain", f] = contenders.ours(unbiased, tensors, "forward")
             calls["bias relu", f] = _fused_call(layer, tensors)
             calls["ours", f] = _fused_call(layer, tensors, side_input=tensors.output)
             if args.ours_only:
@@ -106,6 +108,8 @@ def fused(args: argparse.Namespace) -> Result:
     ):
         values = result.column(column)
         result.target(f"{name}, geometric mean", geometric_mean, values, limit, at_most=at_most)
+    costs = result.column("epilogue cost")
+    result.target("bias and ReLU, every layer", max, costs, 1.05, at_most=True)
     return result
 
 

@@ -61,5 +61,7 @@ class Result:
             }
             for target in self.targets
         ]
-        tables = [format_table(rows, markdown) for rows in (self.rows, verdicts) if rows]
+        used = {name for row in self.rows for name, value in row.items() if value is not None}
+        shown = [{name: row[name] for name in row if name in used} for row in self.rows]
+        tables = [format_table(rows, markdown) for rows in (shown, verdicts) if rows]
         return "\n\n".join([f"### {self.title}", *tables, *self.notes])

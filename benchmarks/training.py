@@ -89,6 +89,12 @@ def step(args: argparse.Namespace) -> Result:
     depthwise = _steps(result, "worst", family="depthwise")
     result.target("every depthwise layer, either format", min, depthwise, 1.5)
     result.target("every layer, either format", min, _steps(result, "worst"), 1)
+    # The floors are what direct kernels alone should reach.
+    result.target("floor: geometric mean", geometric_mean, _steps(result, "ratio"), 1.8)
+    for family, limit in (("depthwise", 5), ("narrow3d", 2.5)):
+        ratios = _steps(result, "ratio", family=family)
+        result.target(f"floor: {family}", geometric_mean, ratios, limit)
+    result.target("floor: every layer, either format", min, _steps(result, "worst"), 0.85)
     return result
 
 

@@ -1,9 +1,10 @@
 """Run by torchrun: trains a stock and a converted network under DDP and FSDP2, and compares."""
 
+import itertools
 import warnings
 
 import torch
-from networks import Network, assert_close, image, kernels_run, pair
+from networks import Network, assert_close, image, kernels_run
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -29,23 +30,29 @@ def train(model, input_format):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
-def main():
-    dilconv.options.vendor = False
-    warnings.filterwarnings("error", ".*(strides|layout contract)")
-    distributed.init_process_group("gloo")
+def trained(convert):
     first, last = torch.contiguous_format, torch.channels_last
+    results = []
     for wrap, weight_format, input_format in [
-        (DistributedDataParallel, first, first),
-        (DistributedDataParallel, first, last),
-        (DistributedDataParallel, last, first),
-        (DistributedDataParallel, last, last),
-        (shard, first, first),
-        (shard, first, last),
+        *itertools.product([DistributedDataParallel], (first, last), (first, last)),
+        *itertools.product([shard], [first], (first, last)),
     ]:
         torch.manual_seed(0)
-        stock, model = map(wrap, pair(Network().to(memory_format=weight_format)))
-        assert_close(train(model, input_format), train(stock, input_format))
-        assert len(kernels_run(model, image())) == 6
+        model = Network().to(memory_format=weight_format)
+        model = wrap(dilconv.convert(model) if convert else model)
+        results.append(train(model, input_format))
+        assert len(kernels_run(model, image())) == (6 if convert else 0)
+    return results
+
+
+def main():
+    dilconv.options.vendor = False
+    distributed.init_process_group("gloo")
+    # Torch warns of strides once per process, and its own depthwise layer sets that off.
+    warnings.filterwarnings("error", ".*(strides|layout contract)")
+    results = trained(convert=True)
+    warnings.simplefilter("ignore")
+    assert_close(results, trained(convert=False))
     print("matched")
     distributed.barrier()
     distributed.destroy_process_group()
