@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import handle_torch_function, has_torch_function
 
 Op = torch._ops.OpOverload
@@ -141,18 +142,17 @@ def register_derivatives(
 
     name = op.name().partition("::")[2]
     methods = {"forward": forward, "backward": vjp, "jvp": jvp}
+    # Function's base class: Function itself would hand the call back to torch.func.
     function: Any = type(
         f"Dilconv{name.title().replace('_', '')}",
-        (torch.autograd.Function,),
+        (_SingleLevelFunction,),
         {key: staticmethod(method) for key, method in methods.items()},
     )
-    # Function.apply would hand the call to torch.func, which has already dispatched it here.
-    apply_at_this_level = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def apply(*args: Any) -> Any:
         modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
         with enable_single_level_autograd_function():
-            return apply_at_this_level(*args, modes)
+            return function.apply(*args, modes)
 
     def kernel(*args: Any) -> Any:
         if _is_exporting_onnx():
