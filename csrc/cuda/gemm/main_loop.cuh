@@ -124,14 +124,17 @@ Plan finish_gemm(const Pipeline& pipeline) {
   return pipeline.finish("implicit_gemm", unit + "128x" + std::to_string(Product::kColumns));
 }
 
-// A block is bound by its multiplications or by its reads from the second-level cache.
+// A block is bound by its multiplications or by its reads from the second-level cache. Tensor cores
+// work on while the next stage is requested; plain FMAs wait for those instructions.
 template <class Product>
 double gemm_cycles(double steps) {
   constexpr double kProductsPerCycle =
-      (Product::kTensorCores ? 2560.0 : 400.0) / sizeof(typename Product::Element);
+      (Product::kTensorCores ? 2560.0 : 460.0) / sizeof(typename Product::Element);
+  constexpr double kRequestCycles = Product::kTensorCores ? 0 : 270;
   constexpr double kCacheBytesPerCycle = 40;
-  const double step = std::max(kGemmRows * Product::kColumns * Product::kDepth / kProductsPerCycle,
-                               (kGemmRows + Product::kColumns) * kLineBytes / kCacheBytesPerCycle);
+  const double step =
+      std::max(kGemmRows * Product::kColumns * Product::kDepth / kProductsPerCycle + kRequestCycles,
+               (kGemmRows + Product::kColumns) * kLineBytes / kCacheBytesPerCycle);
   return (steps + 2) * step + 20.0 * Product::kColumns;
 }
 

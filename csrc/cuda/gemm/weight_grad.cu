@@ -161,13 +161,24 @@ Plan plan(Pipeline pipeline, const ConvProblem& p) {
   t.groups = Divisor(p.groups);
   const Index tiles = p.groups * t.row_tiles.value() * t.column_tiles.value();
   const Index depth = p.batch * p.output_cells(), steps = ceil_div(depth, Product::kDepth);
+  const auto load = [&](Index splits) {
+    return Load{1.0 * tiles * splits, gemm_cycles<Product>(1.0 * steps / splits),
+                t.g.elements() * sizeof(T)};
+  };
+  // More splits fill the last wave of blocks better, but each is a part to write and read back.
+  const auto seconds = [&](Index splits) {
+    const double bytes = 2.0 * splits * weight_sums(p, 1).size() * sizeof(typename Product::Sum);
+    return pipeline.seconds(load(splits)) + pipeline.seconds({.bytes = bytes});
+  };
+  const auto filling = [&](int blocks_per_multiprocessor) {
+    return std::max(split_count(pipeline, tiles, blocks_per_multiprocessor, steps, 8),
+                    ceil_div(depth, kMostDepth));
+  };
   t.splits = static_cast<int>(
-      std::max(split_count(pipeline, tiles, 6, steps, 8), ceil_div(depth, kMostDepth)));
+      std::ranges::min({filling(2), filling(4), filling(6), filling(8)}, {}, seconds));
   const PartialSums sums = weight_sums(p, t.splits);
   const auto parts = pipeline.reserve<typename Product::Sum>(sums.parts * sums.size());
-  const Load load{1.0 * tiles * t.splits, gemm_cycles<Product>(1.0 * steps / t.splits),
-                  t.g.elements() * sizeof(T)};
-  pipeline.add(load, [=](Buffers& buffers, const Launch& on) {
+  pipeline.add(load(t.splits), [=](Buffers& buffers, const Launch& on) {
     launch(Kernel{{t, static_cast<const T*>(buffers[kInput]),
                    static_cast<const T*>(buffers[kOutput]), parts.in(on)}},
            tiles * t.splits, Kernel::kSharedBytes, on.stream);

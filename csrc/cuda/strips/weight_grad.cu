@@ -3,14 +3,13 @@
 // A thread keeps kOutputs x kCrossTaps x kTaps sums for one input channel while it walks over many
 // strips, so a depthwise kernel of up to 7x7 or 3x3x3 taps reads its data once. The blocks for the
 // further taps and channels of larger ones are neighbours, and find the same data in the cache.
-// Each warp's sums are one part.
+// Each block's sums are one part.
 #include "cuda/reduction.cuh"
 #include "cuda/strips/strips.cuh"
 
 namespace dilconv::cuda {
 namespace {
 
-constexpr int kWarps = kStripThreads / kWarp;
 // Bounds the rounding error of a thread's running sums.
 constexpr Index kMostSteps = 1024;
 
@@ -25,6 +24,8 @@ struct StripWeightGrad {
   static constexpr int kThreads = kStripThreads;
   using Sum = Accumulator<T>;
   using Sums = Sum[Shape::kCrossTaps][Shape::kOutputs][Shape::kTaps];
+  static constexpr int kTileSums = Shape::kOutputs * Shape::kTaps;
+  static constexpr int kSharedBytes = kTileSums * kThreads * sizeof(Sum);
 
   struct Task {
     Piece piece;
@@ -86,14 +87,31 @@ struct StripWeightGrad {
     });
   }
 
+  // Leaves each group's totals with its first thread.
+  DILCONV_DEVICE void sum_over_block(Sum (&sums)[Shape::kOutputs][Shape::kTaps]) const {
+    sum_over_lanes(sums, grid.group_bits);
+    Sum* mine = shared_memory<Sum>() + thread_index();
+    DILCONV_UNROLL
+    for (int i = 0; i < kTileSums; ++i)
+      mine[i * kThreads] = sums[i / Shape::kTaps][i % Shape::kTaps];
+    sync_block();
+    DILCONV_NO_UNROLL
+    for (int other = kWarp; thread_index() < kWarp && other < kThreads; other += kWarp) {
+      DILCONV_UNROLL
+      for (int i = 0; i < kTileSums; ++i)
+        sums[i / Shape::kTaps][i % Shape::kTaps] += mine[i * kThreads + other];
+    }
+    sync_block();
+  }
+
   DILCONV_DEVICE void write_part(Sums& sums, const Task& task, int part) const {
     const Geometry& g = grid.g;
-    const bool writes = task.group < g.groups && thread_index() % kWarp >> grid.group_bits == 0;
+    const bool writes = task.group < g.groups && thread_index() >> grid.group_bits == 0;
     const Offset per_output = g.weight_taps * g.in_channels;
     const Index first =
         ((Index{part} * g.groups + task.group) * g.out_channels + task.first_output) * per_output;
     each_cross_tap(task, [&](int j, int t0, int t2) {
-      sum_over_lanes(sums[j], grid.group_bits);
+      sum_over_block(sums[j]);
       const Offset cross_tap = t0 * g.axes[0].tap_pitch + t2 * g.axes[2].tap_pitch;
       DILCONV_UNROLL
       for (int t = 0; t < Shape::kTaps; ++t) {
@@ -129,7 +147,7 @@ struct StripWeightGrad {
         accumulate(sums, task, grid.strip<Shape>(index));
       }
     }
-    write_part(sums, task, split * kWarps + thread_index() / kWarp);
+    write_part(sums, task, split);
   }
 };
 
@@ -146,7 +164,7 @@ Schedule make_schedule(const Pipeline& pipeline, const StripGrid& grid) {
                       g.in_channels * grid.output_blocks.value() * grid.group_blocks.value();
   const Index steps = ceil_div(grid.count, grid.strips_per_block());
   s.steps = static_cast<int>(
-      std::min(ceil_div(steps, split_count(pipeline, tasks, 24, steps, 4)), kMostSteps));
+      std::min(ceil_div(steps, split_count(pipeline, tasks, 12, steps, 4)), kMostSteps));
   s.splits = static_cast<int>(ceil_div(steps, s.steps));
   s.blocks = tasks * s.splits;
   return s;
@@ -170,18 +188,19 @@ Load estimate(const StripGrid& grid, const Schedule& schedule) {
 
 template <class T, class Shape>
 Plan plan(const StripRequest& request) {
+  using Kernel = StripWeightGrad<T, Shape>;
   Pipeline pipeline = request.pipeline;
   const auto load = [&](const StripGrid& grid) {
     return estimate<T, Shape>(grid, make_schedule<Shape>(pipeline, grid));
   };
   const StripGrid grid = fastest_grid<Shape>(pipeline, compact(request.problem), load);
   const Schedule schedule = make_schedule<Shape>(pipeline, grid);
-  const PartialSums sums = weight_sums(request.problem, schedule.splits * kWarps);
+  const PartialSums sums = weight_sums(request.problem, schedule.splits);
   const auto parts = pipeline.reserve<Accumulator<T>>(sums.parts * sums.size());
   pipeline.add(load(grid), [=](Buffers& buffers, const Launch& on) {
-    launch(StripWeightGrad<T, Shape>{grid, schedule, static_cast<const T*>(buffers[kInput]),
-                                     static_cast<const T*>(buffers[kOutput]), parts.in(on)},
-           schedule.blocks, 0, on.stream);
+    launch(Kernel{grid, schedule, static_cast<const T*>(buffers[kInput]),
+                  static_cast<const T*>(buffers[kOutput]), parts.in(on)},
+           schedule.blocks, Kernel::kSharedBytes, on.stream);
   });
   add_totals(pipeline, sums, parts.offset, kWeight);
   return request.finish<Shape>(pipeline);

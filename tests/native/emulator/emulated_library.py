@@ -4,9 +4,12 @@ import _cuda
 import pytest
 import torch
 
-from dilconv import _planning
+from dilconv import _cpu, _planning
 
 _ALIGNMENT = 256
+
+# Tests repeat for each instruction set, which would now be the same kernels again.
+_cpu.available_isas = lambda: ["generic"]
 
 
 def _offers(device, planner, *, every_variant=False):
@@ -24,4 +27,3 @@ def _run(plan, device, addresses):
 def _emulated_library(monkeypatch):
     monkeypatch.setattr(_planning, "offers", _offers)
     monkeypatch.setattr(_planning, "run", _run)
-    monkeypatch.setattr(_planning._cpu, "available_isas", lambda: ["generic"])
