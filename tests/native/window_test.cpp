@@ -1,13 +1,10 @@
 // Every plan for seeded random window reductions, scatters and scans, against plain loops. The
 // data are small integers, infinities and NaNs, so every order of reduction gives the same result.
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <random>
 #include <sstream>
 
+#include "checker.h"
 #include "halves.h"
-#include "harness.h"
 
 #ifdef DILCONV_TEST_CUDA
 #include "cuda/window/backend.h"
@@ -18,15 +15,13 @@
 namespace dilconv::test {
 namespace {
 
-using Values = std::vector<double>;
+Random generator(0);
 
-std::mt19937 engine;
-
-Index between(Index low, Index high) { return low + engine() % (high - low + 1); }
+Index between(Index least, Index most) { return generator.between(least, most); }
 
 template <class T>
 T one_of(std::initializer_list<T> choices) {
-  return choices.begin()[engine() % choices.size()];
+  return generator.pick(choices);
 }
 
 bool is_float(DType dtype) { return dtype <= DType::float16; }
@@ -98,12 +93,12 @@ Array random_array(DType dtype, Index size, bool signs_only, bool special) {
 
 DType random_dtype(bool floats_only) { return static_cast<DType>(between(0, floats_only ? 3 : 8)); }
 
-void expect_equal(const Array& actual, const Array& expected, const std::string& what) {
+void expect_equal(const Array& actual, const Array& expected) {
   const Values got = actual.values(), wanted = expected.values();
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
-    std::printf("FAILED %s\nelement %zu is %g, not %g\n", what.c_str(), i, got[i], wanted[i]);
-    std::exit(1);
+    return fail("element " + std::to_string(i) + " is " + std::to_string(got[i]) + ", not " +
+                std::to_string(wanted[i]));
   }
 }
 
@@ -112,8 +107,6 @@ struct Output {
   Array expected;
 };
 
-int plans_run = 0;
-
 template <class Problem>
 void check(std::vector<Plan> (*planner)(const Problem&, const Settings&), const Problem& problem,
            const std::vector<Memory>& buffers, const std::vector<Output>& outputs, int turn,
@@ -121,15 +114,13 @@ void check(std::vector<Plan> (*planner)(const Problem&, const Settings&), const 
   for (const Configuration& configuration : configurations(turn)) {
     if (configuration.settings.isa != Isa::generic && !configuration.settings.dot_products)
       continue;
-    for (const Plan& plan : planner(problem, configuration.settings)) {
+    const std::vector<Plan> plans = planner(problem, configuration.settings);
+    if (plans.empty()) fail("no plan for " + what);
+    for (const Plan& plan : plans) {
+      describe_case(plan.algorithm + " [" + plan.variant + "] " + what + ", " + configuration.name);
       for (const Output& output : outputs) output.actual->poison();
       execute(plan, buffers);
-      ++plans_run;
-      for (const Output& output : outputs) {
-        expect_equal(*output.actual, output.expected,
-                     "case " + std::to_string(turn) + ", " + what + ", " + configuration.name +
-                         ", " + plan.algorithm + " " + plan.variant);
-      }
+      for (const Output& output : outputs) expect_equal(*output.actual, output.expected);
     }
   }
 }
@@ -332,17 +323,14 @@ void test_scan(int turn) {
         {{&result, result}}, turn, "scan of length " + std::to_string(problem.length));
 }
 
+void run_case(unsigned seed) {
+  generator = Random(seed);
+  (seed % 7 == 0 ? test_scatter : seed % 7 == 1 ? test_scan : test_window)(seed);
+}
+
 }  // namespace
 }  // namespace dilconv::test
 
-// The optional argument is the number of cases.
 int main(int argc, char** argv) {
-  using namespace dilconv::test;
-  const int cases = argc > 1 ? std::atoi(argv[1]) : 500;
-  for (int turn = 0; turn < cases; ++turn) {
-    engine.seed(turn);
-    (turn % 7 == 0 ? test_scatter : turn % 7 == 1 ? test_scan : test_window)(turn);
-  }
-  std::printf("window: %d plans passed on %d cases\n", plans_run, cases);
-  return plans_run < cases;
+  return dilconv::test::run_cases(argc, argv, 700, dilconv::test::run_case);
 }

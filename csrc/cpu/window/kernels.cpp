@@ -1,6 +1,6 @@
 #include "cpu/window/kernels.h"
 
-namespace dilconv::cpu {
+namespace dilconv::cpu::window {
 
 WindowKernels window_kernels([[maybe_unused]] Isa isa, DType dtype, Reducer reducer,
                              Pairing pairing) {
@@ -13,4 +13,4 @@ WindowKernels window_kernels([[maybe_unused]] Isa isa, DType dtype, Reducer redu
   return generic::window_kernels(dtype, reducer, pairing);
 }
 
-}  // namespace dilconv::cpu
+}  // namespace dilconv::cpu::window

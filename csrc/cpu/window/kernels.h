@@ -10,7 +10,7 @@
 #include "core/plan.h"
 #include "core/window_problem.h"
 
-namespace dilconv::cpu {
+namespace dilconv::cpu::window {
 
 constexpr Index kScratchSlack = 128;
 
@@ -77,21 +77,6 @@ struct WindowKernels {
 
 WindowKernels window_kernels(Isa isa, DType dtype, Reducer reducer, Pairing pairing);
 
-// Each target's share of window_kernels.
-using WindowKernelsOf = WindowKernels(DType dtype, Reducer reducer, Pairing pairing);
-namespace generic {
-WindowKernelsOf window_kernels;
-}
-namespace avx2 {
-WindowKernelsOf window_kernels;
-}
-namespace avx512 {
-WindowKernelsOf window_kernels;
-}
-namespace neon {
-WindowKernelsOf window_kernels;
-}
-
 // Waking a thread costs more than this many cycles of work would save.
 constexpr double kLeastCyclesPerWorker = 10e3;
 constexpr double kCyclesPerSecond = 3e9;
@@ -107,4 +92,22 @@ inline Index scratch_bytes(Index elements, Index bytes) {
 
 inline char* byte_offset(void* data, Index bytes) { return static_cast<char*>(data) + bytes; }
 
+using KernelsOf = WindowKernels(DType dtype, Reducer reducer, Pairing pairing);
+
+}  // namespace dilconv::cpu::window
+
+// Each target's share of window::window_kernels.
+namespace dilconv::cpu {
+namespace generic {
+cpu::window::KernelsOf window_kernels;
+}
+namespace avx2 {
+cpu::window::KernelsOf window_kernels;
+}
+namespace avx512 {
+cpu::window::KernelsOf window_kernels;
+}
+namespace neon {
+cpu::window::KernelsOf window_kernels;
+}
 }  // namespace dilconv::cpu

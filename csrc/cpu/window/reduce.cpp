@@ -7,6 +7,8 @@
 namespace dilconv::cpu {
 namespace {
 
+using namespace window;
+
 // What every call of a plan shares.
 struct Reduction {
   WindowProblem problem;

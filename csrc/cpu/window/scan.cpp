@@ -7,6 +7,8 @@
 namespace dilconv::cpu {
 namespace {
 
+using namespace window;
+
 constexpr Index kBlockSize = 2048;
 constexpr Index kWidestBand = 1024;
 constexpr Index kNarrowestBand = 32;

@@ -8,6 +8,8 @@
 namespace dilconv::cpu {
 namespace {
 
+using namespace window;
+
 constexpr Index kSlabBytes = 256 << 10;
 constexpr Index kValuesAtOnce = 2048;
 

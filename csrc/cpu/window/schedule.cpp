@@ -3,15 +3,17 @@
 
 #include <cmath>
 
-namespace dilconv::cpu {
+namespace dilconv::cpu::window {
 namespace {
 
-constexpr double kTileCycles = 400;
+constexpr double kTileCycles = 700;
 constexpr double kRunCycles = 40;       // to start a stream of memory
 constexpr double kSegmentCycles = 8;    // to enter a segment
+constexpr double kShortRunCycles = 2;   // to move on to the next output of a segment
 constexpr double kReadsCycles = 30;     // to work out one irregular window
 constexpr double kTransposeCycles = 5;  // per vector
 constexpr double kBytesPerCycle = 8;
+constexpr Index kSmallestTile = 256;
 constexpr Index kNearCacheBytes = 32 << 10;
 constexpr Index kFarCacheBytes = 384 << 10;
 
@@ -47,10 +49,12 @@ double row_cycles(const WindowAxis& axis, Index inputs, Index outputs, Index inn
   const Index separate = axis.stride == 1 ? irregular : outputs;
   const double vectors =
       separate * ceil_div(inner, lanes) + ceil_div((outputs - separate) * inner, lanes);
-  const double segments = (irregular + 1) * kSegmentCycles;
-  if (!blocks) return segments + vectors * (std::min(axis.most_reads(), inputs) + 1.0);
+  const double overhead = (irregular + 1) * kSegmentCycles + separate * kShortRunCycles;
+  // Vectors that straddle two cache lines load at half the rate.
+  const double access = inner % lanes == 0 ? 1 : 2;
+  if (!blocks) return overhead + access * vectors * (std::min(axis.most_reads(), inputs) + 1.0);
   const double width = static_cast<double>(axis.step) * inner;
-  return segments + vectors * 3 + 6.0 * inputs * inner / (width >= lanes ? lanes : 1);
+  return overhead + access * vectors * 3 + 6.0 * inputs * inner / (width >= lanes ? lanes : 1);
 }
 
 }  // namespace
@@ -116,33 +120,38 @@ WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& 
   schedule.workers = static_cast<int>(
       std::min<Index>(useful_workers(per_tile * schedule.tiles, threads), schedule.tiles));
   schedule.cycles = per_tile * ceil_div(schedule.tiles, schedule.workers);
+  schedule.cached_cycles = schedule.cycles * (fixed + work) / per_tile;
   schedule.tile = std::move(tile);
   return schedule;
 }
 
-// Starts from the whole result and keeps halving whichever axis costs least to halve.
+// Starts from the whole result and keeps halving whichever axis costs least to halve. Heeding the
+// cache on the way can tempt it into a poor shape, so a second descent does not.
 WindowSchedule cheapest_schedule(const WindowProblem& problem, const WindowKernels& kernels,
                                  int threads) {
   std::vector<Index> whole;
   for (const WindowAxis& axis : problem.axes) whole.push_back(axis.output);
-  WindowSchedule best = schedule_tile(problem, kernels, whole, threads);
-  for (WindowSchedule current = best; current.tile_size > 256;) {
-    std::optional<WindowSchedule> next;
-    for (std::size_t a = 0; a < whole.size(); ++a) {
-      const Index half = ceil_div(current.tile[a], 2);
-      for (const Index extent : {round_up(half, kernels.lanes), half}) {
-        if (extent >= current.tile[a]) continue;
-        std::vector<Index> tile = current.tile;
-        tile[a] = extent;
-        WindowSchedule candidate = schedule_tile(problem, kernels, std::move(tile), threads);
-        if (!next || candidate.cycles < next->cycles) next = std::move(candidate);
+  const WindowSchedule start = schedule_tile(problem, kernels, whole, threads);
+  WindowSchedule best = start;
+  for (const auto measure : {&WindowSchedule::cycles, &WindowSchedule::cached_cycles}) {
+    for (WindowSchedule current = start; current.tile_size > kSmallestTile;) {
+      std::optional<WindowSchedule> next;
+      for (std::size_t a = 0; a < whole.size(); ++a) {
+        const Index half = ceil_div(current.tile[a], 2);
+        for (const Index extent : {round_up(half, kernels.lanes), half}) {
+          if (extent >= current.tile[a]) continue;
+          std::vector<Index> tile = current.tile;
+          tile[a] = extent;
+          WindowSchedule candidate = schedule_tile(problem, kernels, std::move(tile), threads);
+          if (!next || candidate.*measure < *next.*measure) next = std::move(candidate);
+        }
       }
+      if (!next) break;
+      current = std::move(*next);
+      if (current.cycles < best.cycles) best = current;
     }
-    if (!next) break;
-    current = std::move(*next);
-    if (current.cycles < best.cycles) best = current;
   }
   return best;
 }
 
-}  // namespace dilconv::cpu
+}  // namespace dilconv::cpu::window

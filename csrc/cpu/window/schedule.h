@@ -5,7 +5,7 @@
 
 #include "cpu/window/kernels.h"
 
-namespace dilconv::cpu {
+namespace dilconv::cpu::window {
 
 struct WindowPass {
   int axis = 0;
@@ -19,6 +19,7 @@ struct WindowSchedule {
   Index tiles = 1;
   int workers = 1;
   double cycles = 0;
+  double cached_cycles = 0;  // if any tile fitted the nearest cache
   // The elements in a worker's scratch buffers: two for tiles, two for transposed rows, and one
   // for prefixes and suffixes.
   Index tile_size = 0;
@@ -39,4 +40,4 @@ WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& 
 WindowSchedule cheapest_schedule(const WindowProblem& problem, const WindowKernels& kernels,
                                  int threads);
 
-}  // namespace dilconv::cpu
+}  // namespace dilconv::cpu::window

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/window_reducers.h"
-#include "cuda/device.cuh"
+#include "cuda/divisor.cuh"
 
 namespace dilconv::cuda::window {
 
@@ -53,12 +53,7 @@ void launch_items(const Kernel& kernel, Index items, void* stream) {
   launch(kernel, ceil_div(items, kBlockThreads), 0, stream);
 }
 
-// Splits the last coordinate, of an axis of `size`, off a flat index.
-DILCONV_DEVICE Index split(Index& flat, Index size) {
-  if (size == 1) return 0;
-  const Index rest = flat / size, coordinate = flat - rest * size;
-  flat = rest;
-  return coordinate;
-}
+// Most axes of a problem are trivial, and a 64-bit division is slow.
+DILCONV_DEVICE Index split(Index& flat, Index size) { return size == 1 ? 0 : peel(flat, size); }
 
 }  // namespace dilconv::cuda::window

@@ -15,7 +15,7 @@ constexpr int kStageAxes = 3;
 constexpr Index kMostFusedReads = 32;
 
 // The divisor of the element at an offset.
-struct Divisor {
+struct Averaging {
   bool used = false;
   double factor = 1;
   int count = 0;  // of the axes along which it varies
@@ -40,7 +40,7 @@ struct Buffer {
   void* data = nullptr;
   bool is_tensor = false;
   DType dtype = DType::float32;
-  Divisor divisor;
+  Averaging divisor;
 };
 
 template <class Work>
@@ -225,7 +225,7 @@ std::vector<Stage> find_stages(const WindowProblem& problem, Method method) {
 Buffer tensor_buffer(const WindowProblem& problem, Divide side) {
   Buffer buffer{nullptr, true, problem.dtype, {}};
   if (problem.divide != side) return buffer;
-  Divisor& divisor = buffer.divisor;
+  Averaging& divisor = buffer.divisor;
   divisor.used = true;
   divisor.factor = problem.divisor;
   Index pitch = 1;

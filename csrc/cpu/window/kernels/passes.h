@@ -158,28 +158,6 @@ void scan_blocks(void* target, const void* source, Index size, Index rows, Index
   }
 }
 
-// One round of a transposition: lane bit `Bit` trades places with the same bit of the row.
-template <int Lanes, int Bit, bool Upper>
-struct Butterfly {
-  static constexpr int source(int lane) {
-    return (Upper ? lane | Bit : lane & ~Bit) + (lane & Bit ? Lanes : 0);
-  }
-};
-
-template <int Bit = 1, class V, int Lanes>
-DILCONV_INLINE void transpose_square(V (&rows)[Lanes]) {
-  if constexpr (Bit < Lanes) {
-    DILCONV_UNROLL
-    for (int r = 0; r < Lanes; ++r) {
-      if (r & Bit) continue;
-      const V a = rows[r], b = rows[r | Bit];
-      rows[r] = shuffle<Butterfly<Lanes, Bit, false>>(a, b);
-      rows[r | Bit] = shuffle<Butterfly<Lanes, Bit, true>>(a, b);
-    }
-    transpose_square<2 * Bit>(rows);
-  }
-}
-
 // T only sets the size of an element. The target has room for `width` rounded up to whole squares.
 template <class T>
 void rows_to_lanes(void* target, const void* source, int rows, Index width, Index pitch) {
@@ -191,7 +169,7 @@ void rows_to_lanes(void* target, const void* source, int rows, Index width, Inde
       square[r] = load_raw<Vec<T>>(in);
       if (r + 1 < rows) in += pitch;
     }
-    transpose_square(square);
+    transpose(square);
     DILCONV_UNROLL
     for (int r = 0; r < kLanes<T>; ++r) {
       store_raw(static_cast<T*>(target) + (c + r) * kLanes<T>, square[r]);
@@ -208,7 +186,7 @@ void lanes_to_rows(void* target, const void* source, int rows, Index width) {
     for (int r = 0; r < kLanes<T>; ++r) {
       square[r] = load_raw<Vec<T>>(static_cast<const T*>(source) + (c + r) * kLanes<T>);
     }
-    transpose_square(square);
+    transpose(square);
     DILCONV_UNROLL
     for (int r = 0; r < kLanes<T>; ++r) {
       if (r < rows) store_raw(static_cast<T*>(target) + r * width + c, square[r]);

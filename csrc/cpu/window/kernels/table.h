@@ -71,7 +71,7 @@ WindowKernels for_type(Reducer reducer, Pairing pairing) {
 
 }  // namespace window
 
-WindowKernels window_kernels(DType dtype, Reducer reducer, Pairing pairing) {
+window::WindowKernels window_kernels(DType dtype, Reducer reducer, window::Pairing pairing) {
   switch (dtype) {
     case DType::float32:
       return window::for_type<float, float>(reducer, pairing);

@@ -5,8 +5,11 @@
 
 #include "core/window_reducers.h"
 #include "cpu/simd/convert.h"
+#include "cpu/simd/transpose.h"
 
 namespace dilconv::cpu::DILCONV_TARGET::window {
+
+using namespace cpu::window;
 
 // The compiler vectorises a change of width only by a factor of two.
 template <class To, class V>
@@ -82,16 +85,7 @@ void store_values(void* tensor, Index*, const void* scratch, const Rows& rows, c
 }
 
 template <int Half>
-struct Zip {
-  static constexpr int source(int lane) {
-    return Half * kLanes<float> / 2 + lane / 2 + lane % 2 * kLanes<float>;
-  }
-};
-
-template <int Parity>
-struct Unzip {
-  static constexpr int source(int lane) { return 2 * lane + Parity; }
-};
+using ZipWords = Zip<kLanes<float>, kLanes<float>, Half>;
 
 // A float or int32 and its index as one int64 that is largest for the pair that wins. The high
 // word ranks the value, with both zeros equal and NaN on top. The low word breaks ties, and its
@@ -134,11 +128,12 @@ struct PackedPairs {
 
   template <int Half>
   DILCONV_INLINE Keys keys() const {
-    return (Keys)shuffle<Zip<Half>>((Ints)tie, rank);
+    return (Keys)shuffle<ZipWords<Half>>((Ints)tie, rank);
   }
 
   DILCONV_INLINE static PackedPairs from_keys(Keys low, Keys high) {
-    return {shuffle<Unzip<1>>((Ints)low, (Ints)high), shuffle<Unzip<0>>((Words)low, (Words)high)};
+    return {shuffle<Unzip<1, 1>>((Ints)low, (Ints)high),
+            shuffle<Unzip<1, 0>>((Words)low, (Words)high)};
   }
 };
 
@@ -181,10 +176,11 @@ void store_packed(void* tensor, Index* indices, const void* scratch, const Rows&
       const Index at = r * rows.pitch + j;
       write<Work>(static_cast<Stored*>(tensor) + at, pairs.value(), count);
       const Ints index = pairs.index();
-      write<Index>(indices + at, (Keys)shuffle<Zip<0>>(index, index >> 31),
+      write<Index>(indices + at, (Keys)shuffle<ZipWords<0>>(index, index >> 31),
                    std::min(count, +kHalf));
       if (count <= kHalf) continue;
-      write<Index>(indices + at + kHalf, (Keys)shuffle<Zip<1>>(index, index >> 31), count - kHalf);
+      write<Index>(indices + at + kHalf, (Keys)shuffle<ZipWords<1>>(index, index >> 31),
+                   count - kHalf);
     }
   }
 }
