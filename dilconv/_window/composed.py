@@ -5,6 +5,7 @@ Elements are tuples of tensors, so that a value can travel with its index or its
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,12 +47,19 @@ def _choose(mask: Tensor, chosen: Element, other: Element) -> Element:
 
 
 def _slice(data: Element, dim: int, start: int, count: int, stride: int = 1) -> Element:
-    index = (
+    index: Any = (
         ...,
         slice(start, start + (count - 1) * stride + 1, stride),
         *[slice(None)] * (-1 - dim),
     )
     return tuple([tensor[index] for tensor in data])
+
+
+def _select(tensor: Tensor, dim: int, positions: Tensor) -> Tensor:
+    """By whichever op has a deterministic gradient on the device."""
+    if tensor.device.type == "cpu":
+        return tensor.index_select(dim, positions)
+    return tensor.movedim(dim, 0)[positions].movedim(0, dim)
 
 
 def _pieces(data: Element, dim: int, most: int, step: int, combine: Combine) -> list[Element]:
@@ -67,7 +75,8 @@ def _pieces(data: Element, dim: int, most: int, step: int, combine: Combine) -> 
 def _reduce_inside(data: Element, dim: int, axis: Axis, combine: Combine) -> Element:
     """For windows that hold neither holes nor padding: views alone."""
     pieces = _pieces(data, dim, axis.taps, axis.dilation, combine)
-    total, done = (), 0
+    total: Element = ()
+    done = 0
     while done < axis.taps:
         level = min((axis.taps - done).bit_length(), len(pieces)) - 1
         start = done * axis.dilation - axis.pad
@@ -87,7 +96,7 @@ def _reduce_ragged(data: Element, dim: int, axis: Axis, combine: Combine) -> tup
 
     def take(piece: Element, live: Tensor, position: Tensor) -> Element:
         position = torch.where(live, position, first).clamp(0, piece[0].shape[dim] - 1)
-        return tuple([tensor.index_select(dim, position) for tensor in piece])
+        return tuple([_select(tensor, dim, position) for tensor in piece])
 
     # The first element starts the total, which spares the reducer an identity.
     total, done = take(data, count > 0, first), torch.ones_like(count)

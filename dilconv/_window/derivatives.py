@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from dilconv._dispatch import call, register_derivatives, wants_gradient
-from dilconv._window import composed, ops
+from dilconv._window import composed, ops, problems
 from dilconv._window.composed import Element, widen
 from dilconv._window.geometry import Axis, pool_axes, window_arguments, window_axes
-from dilconv._window.problems import prefers_channels_last
 
 Gradients = Sequence[Tensor | None]
 
@@ -94,11 +93,17 @@ def _sum(operand: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def _reduce_around(apply: Any, operand: Tensor, init: Tensor, reducer: str, *window: Any) -> Tensor:
-    """Finds the winners along with the values, so that backward need not keep the operand."""
-    if reducer in ("max", "min") and wants_gradient((operand, init)):
-        axes = _windowed(window_axes(operand.shape, *window), operand.dim())
+    """For reverse mode, every reducer but the sum runs in a form that saves what backward needs."""
+    if reducer not in ("max", "min", "prod") or not wants_gradient((operand, init)):
+        return apply(operand, init, reducer, *window)
+    problems.require_alike("init", init, (), operand.dtype, operand)
+    problem = problems.reduce_window(operand, reducer, *window)
+    axes = _windowed(problem.axes, operand.dim())
+    if reducer != "prod":
         return _locate(operand, init, reducer, axes)[0]
-    return apply(operand, init, reducer, *window)
+    product = composed.reduce_values(widen(operand), widen(init), axes, torch.mul)
+    layout = problems.memory_format(operand.dim(), problem.channels_last)
+    return product.to(operand.dtype).contiguous(memory_format=layout)
 
 
 def _reduce_save(
@@ -111,15 +116,9 @@ def _reduce_save(
 
 
 def _reduce_backward(ctx: Any, saved: Element, wanted: Sequence[bool], grad: Tensor) -> Gradients:
-    """Sums and products; the others never get here."""
-    if ctx.reducer == "sum":
-        transposed = [axis.transposed() for axis in ctx.axes]
-        return _sum(grad, transposed) if wanted[0] else None, grad.sum() if wanted[1] else None
-
-    def product(operand: Tensor, init: Tensor) -> Tensor:
-        return composed.reduce_values(widen(operand), widen(init), ctx.axes, torch.mul)
-
-    return torch.func.vjp(product, *saved)[1](widen(grad))
+    """Only sums get here."""
+    transposed = [axis.transposed() for axis in ctx.axes]
+    return _sum(grad, transposed) if wanted[0] else None, grad.sum() if wanted[1] else None
 
 
 def _multiply_duals(a: Element, b: Element) -> Element:
@@ -183,7 +182,7 @@ register_derivatives(
 
 def _average_save(ctx: Any, output: Tensor, input: Tensor, *pool: Any) -> None:
     ctx.pool = pool
-    ctx.input = input.shape[input.dim() - len(pool[0]) :], prefers_channels_last(input)
+    ctx.input = input.shape[input.dim() - len(pool[0]) :], problems.prefers_channels_last(input)
 
 
 def _average_backward_save(ctx: Any, output: Tensor, grad: Tensor, *args: Any) -> None:

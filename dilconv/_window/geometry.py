@@ -60,10 +60,10 @@ def _require_below(what: str, value: int, limit: int = SIZE_LIMIT) -> None:
 
 def bounded_integer(name: str, value: Any) -> int:
     """An integer that an op's schema can carry."""
-    result = value if isinstance(value, torch.SymInt) else integer(name, value)
+    result: Any = value if isinstance(value, torch.SymInt) else integer(name, value)
     if not torch.compiler.is_compiling():
         _require_below(name, abs(result))
-    return result  # type: ignore[return-value]
+    return result
 
 
 def _require_length(name: str, values: Sizes, length: int) -> None:
@@ -168,17 +168,17 @@ def pool_axes(
     for a, size in enumerate(shape[len(shape) - rank :]):
         span = (kernel_size[a] - 1) * dilation[a] + 1
         _require_below("the span of kernel_size and dilation", span)
-        room = size + 2 * padding[a] - span
-        output = room // stride[a] + 1
-        # A last, partial window counts if it starts before the input's end.
-        if ceil_mode and room % stride[a] != 0 and output * stride[a] < size + padding[a]:
-            output += 1
+        margin = 2 * padding[a] - span
+        if ceil_mode:  # a last, partial window counts if it starts before the input's end
+            margin = max(margin, min(margin + stride[a], padding[a]) - 1)
+        output = (size + margin) // stride[a] + 1
         if size == 0:
             raise ArgumentError(f"a pooled axis cannot be empty, got input shape {tuple(shape)}")
         if output < 1:
             raise ArgumentError(
                 f"output size is too small: kernel_size {list(kernel_size)} with dilation "
-                f"{list(dilation)} spans {span} cells of an axis padded to {room + span}"
+                f"{list(dilation)} spans {span} cells of an axis padded to "
+                f"{size + 2 * padding[a]}"
             )
         axes.append(Axis(size, output, kernel_size[a], stride[a], dilation[a], 1, padding[a]))
     _require_room("padding and stride", shape, axes)

@@ -70,9 +70,7 @@ def _new_job(
             planner if tensor.dtype in _NATIVE_DTYPES else None,
             vendor=None if stock else "last",
         )
-    memory_format = torch.contiguous_format
-    if layouts[1]:
-        memory_format = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    memory_format = problems.memory_format(len(shape), layouts[1])
     strides, plan_strides = (result_strides(shape, layout) for layout in layouts)
     return _Job(choice, tuple(shape), strides, memory_format, plan_strides, fallback)
 

@@ -73,6 +73,12 @@ def memory_order(ndim: int, channels_last: bool) -> tuple[int, ...]:
     return _layout.channels_last_order(ndim) if channels_last else tuple(range(ndim))
 
 
+def memory_format(ndim: int, channels_last: bool) -> torch.memory_format:
+    if not channels_last:
+        return torch.contiguous_format
+    return torch.channels_last if ndim == 4 else torch.channels_last_3d
+
+
 def result_strides(shape: Sizes, channels_last: bool) -> tuple[int, ...]:
     return _layout.dense_strides(shape, memory_order(len(shape), channels_last))
 
