@@ -10,7 +10,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cost_model, inference, machine, models, peers, plot, scaling, training, zoo
+from benchmarks import (
+    cost_model,
+    inference,
+    machine,
+    models,
+    peers,
+    plot,
+    scaling,
+    training,
+    windows,
+    zoo,
+)
 from benchmarks.contenders import PASSES
 from benchmarks.layers import FORMATS, TABLE, Layer, first_of_each_family, read_table
 from benchmarks.results import Result
@@ -34,9 +45,11 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "model-compile": models.compiled,
     "model-memory": models.memory,
     "model-layers": models.layers,
+    "windows": windows.windows,
+    "pools": windows.pools,
     "gpu": training.gpu,
 }
-CUDA_SUITES = ("gpu", "fused", "int8", "windows", "models")
+CUDA_SUITES = ("gpu", "fused", "int8", "windows", "pools", "models")
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
 

@@ -46,3 +46,12 @@ def tensorflow_cases():
     if not RECORDED_CASES.exists():
         pytest.skip("the recorded TensorFlow results are absent")
     return [json.loads(line) for line in RECORDED_CASES.read_text().splitlines()]
+
+
+@pytest.fixture
+def without_libraries(monkeypatch):
+    """As on a device that no native library serves."""
+    monkeypatch.setattr(_planning, "offers", lambda *args, **keywords: [])
+    monkeypatch.setattr(_planning, "conditions", lambda device: object())
+    with dilconv.options.override(vendor=True):
+        yield
