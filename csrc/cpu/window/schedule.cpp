@@ -54,7 +54,8 @@ double row_cycles(const WindowAxis& axis, Index inputs, Index outputs, Index inn
   const double access = inner % lanes == 0 ? 1 : 2;
   if (!blocks) return overhead + access * vectors * (std::min(axis.most_reads(), inputs) + 1.0);
   const double width = static_cast<double>(axis.step) * inner;
-  return overhead + access * vectors * 3 + 6.0 * inputs * inner / (width >= lanes ? lanes : 1);
+  const double scanned = inputs * inner * (width >= lanes ? access / lanes : 1);
+  return overhead + 3 * access * vectors + 6 * scanned;
 }
 
 }  // namespace
