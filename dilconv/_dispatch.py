@@ -141,18 +141,22 @@ def register_derivatives(
             return tangent(ctx, saved, *tangents[:-1])
 
     name = op.name().partition("::")[2]
-    methods = {"forward": forward, "backward": vjp, "jvp": jvp}
-    # Function's base class: Function itself would hand the call back to torch.func.
-    function: Any = type(
-        f"Dilconv{name.title().replace('_', '')}",
-        (_SingleLevelFunction,),
-        {key: staticmethod(method) for key, method in methods.items()},
-    )
+    title = f"Dilconv{name.title().replace('_', '')}"
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(vjp),
+        "jvp": staticmethod(jvp),
+    }
+    function: Any = type(title, (torch.autograd.Function,), dict(methods))
+    # A Function would hand the call back to torch.func, which has already dispatched it here.
+    single_level: Any = type(title, (_SingleLevelFunction,), dict(methods))
 
     def apply(*args: Any) -> Any:
         modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-        with enable_single_level_autograd_function():
+        if not torch._C._are_functorch_transforms_active():
             return function.apply(*args, modes)
+        with enable_single_level_autograd_function():
+            return single_level.apply(*args, modes)
 
     def kernel(*args: Any) -> Any:
         if _is_exporting_onnx():

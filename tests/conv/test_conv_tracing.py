@@ -96,6 +96,16 @@ def test_compiled_transforms_and_tensorflow_calls(device):
     torch.testing.assert_close(compiled(filters), function(filters))
 
 
+def test_compiled_autograd():
+    layer = nn.ConvBiasActivation1d(2, 2, 3, dilations=2, activation="gelu")
+    input = torch.randn(1, 2, 7, requires_grad=True)
+    expected = torch.autograd.grad(layer(input).sum(), (input, layer.weight))
+    loss = layer(input).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    torch.testing.assert_close((input.grad, layer.weight.grad), expected)
+
+
 def test_compiled_graphs_read_the_options_when_they_run():
     compiled = torch.compile(functional.conv1d, backend="aot_eager", fullgraph=True)
     args = torch.ones(1, 1, 4), torch.ones(1, 1, 2)
