@@ -100,6 +100,37 @@ double Conv::live_share(int a) const {
   return live / ceil_div(axis.taps, step) / axis.output;
 }
 
+std::optional<Conv> as_words(const Conv& conv, Strides Conv::* tensor, int channels) {
+  Conv words = conv;
+  Strides& strides = words.*tensor;
+  bool whole = channels > 1 && channels * element_size(conv.dtype) == 4;
+  const auto divide = [&](Index& count) {
+    whole &= count % channels == 0;
+    count /= channels;
+  };
+  divide(words.in_channels);
+  divide(strides.batch);
+  for (Index& stride : strides.spatial) divide(stride);
+  if (tensor == &Conv::weight) divide(words.weight_group);
+  if (std::exchange(strides.quads, false)) {
+    divide(strides.channel);
+  } else if (strides.channel != 1) {
+    return {};
+  }
+  words.dtype = DType::float32;
+  return whole ? std::optional(words) : std::nullopt;
+}
+
+Conv with_row_taps_as_channels(const Conv& conv) {
+  const Axis& row = conv.axes[2];
+  const bool adjacent = row.dilation == 1 && row.stride <= row.taps && row.output > 1;
+  if (!adjacent || conv.in_channels > 8 || row.taps == 1 || row.taps > 16) return conv;
+  Conv folded = conv;
+  folded.in_channels *= row.taps;
+  folded.axes[2] = {row.output, row.output};
+  return folded;
+}
+
 Conv to_conv(const ConvProblem& problem) {
   Conv conv = as_posed(problem);
   if (problem.pass == Pass::forward && causal(problem)) {

@@ -1,6 +1,7 @@
 // The problems that CPU algorithms solve: forward passes and weight gradients, in simplest form.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/conv_problem.h"
@@ -22,6 +23,15 @@ struct Conv : ConvProblem {
   double live_share() const { return live_share(0) * live_share(1) * live_share(2); }
   double outputs() const { return static_cast<double>(batch) * output_cells(); }
 };
+
+// `conv` with an input or a weight read as 32-bit words of `channels` adjacent input channels each,
+// if that tensor's strides allow it. The other tensors' strides no longer apply.
+std::optional<Conv> as_words(const Conv& conv, Strides Conv::* tensor, int channels);
+
+// With very few channels and no dilation along a row, the row's taps read adjacent values of an
+// unpadded [cell][channel] buffer, and make a deeper reduction if they are taken for channels.
+// Returns the problem seen that way, in which they are all live, or else `conv` as it is.
+Conv with_row_taps_as_channels(const Conv& conv);
 
 // For a forward pass or a weight gradient.
 Conv to_conv(const ConvProblem& problem);

@@ -1,5 +1,6 @@
 // The cost model: cycles on one core that issues two vector multiply-adds a cycle.
-// Only the ranking of plans matters, so one set of constants serves every processor.
+// Its coefficients, here and in the drivers, are fitted to timings. Only the ranking of plans
+// matters, so one set serves every processor.
 #pragma once
 
 #include <algorithm>
@@ -11,10 +12,10 @@ namespace dilconv::cpu {
 
 constexpr double kCyclesPerSecond = 3.5e9;
 constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
-constexpr double kCoreCacheBytes = 768 * kKiB;
-constexpr double kSharedCacheBytes = 16 * kMiB;
-constexpr double kBlockCycles = 1500;  // setting a block up
-constexpr double kForkCycles = 6000;   // one round of tasks on several threads
+constexpr double kCoreCacheBytes = 900 * kKiB;
+constexpr double kSharedCacheBytes = 11 * kMiB;  // what one convolution can count on
+constexpr double kBlockCycles = 1700;            // setting a block up
+constexpr double kForkCycles = 6000;             // one round of tasks on several threads
 
 // The threads worth waking for this many multiply-adds.
 inline int workers_for(const Conv& conv, const Settings& settings) {
@@ -29,7 +30,7 @@ inline double buffer_scale(int workers) { return std::min(1.0, 32.0 / workers); 
 // The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
 inline double cycles_per_byte(double footprint) {
   const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
-  return (2.5 * past(kCoreCacheBytes) + 4 * past(kSharedCacheBytes)) / 64;
+  return (1.6 * past(kCoreCacheBytes) + 7.5 * past(kSharedCacheBytes)) / 64;
 }
 
 // Elapsed cycles when `tasks` equal tasks share `cycles` of work.
@@ -45,8 +46,8 @@ double product_cycles(const Kernels<Real>& kernels, double rows, double columns,
   const double row_tiles = std::ceil(rows / kProductRows);
   const double column_tiles = std::ceil(vectors / kernels.product_vectors);
   const double r = rows / row_tiles, v = vectors / column_tiles;
-  const double step = std::max({r * v / 2, (r + v) / 2 + 1, 4.0});
-  return 40 + row_tiles * column_tiles * (step * depth + 3 * segments + 15 + r * v);
+  const double step = r * v / 2 + 0.62 + 0.42 * std::max(0.0, 5 - r * v / 2);
+  return 68 + row_tiles * column_tiles * (step * depth + 1.8 * segments + 6.4 + 0.92 * r * v);
 }
 
 // Staging one tensor's blocks, `channels` at a time, per such set of channels.
@@ -56,21 +57,28 @@ double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides
   const double lanes = kernels.lanes;
   const double along = std::ceil(traffic.run / lanes), across = std::ceil(channels / lanes);
   const bool planar = is_planar(strides);
-  const double vectors = planar != staged_planar ? 3 * along * across * lanes
-                         : planar                ? 1.5 * along * channels
-                                                 : 1.5 * traffic.run * across;
+  const double vectors = planar != staged_planar ? 3.4 * along * across * lanes
+                         : planar                ? 1.8 * along * channels
+                                                 : 1.3 * traffic.run * across;
   const double gap = planar ? traffic.step * strides.spatial[2] : 1;
-  const double picking = gap == 1 ? 0 : along * channels * (gap == 2 ? 4 : lanes);
+  const double picking = gap == 1 ? 0 : along * channels * (gap == 2 ? 1.8 : lanes);
   const double bytes = element_size(conv.dtype);
-  const double lines = planar ? channels * (1 + traffic.run * bytes * std::min(gap, 4.0) / 64)
-                              : traffic.run * std::ceil(channels * bytes / 64);
-  return traffic.cells / traffic.run * (25 + vectors + picking + 2.5 * lines);
+  // Each separate stretch of memory costs some lines more than its length.
+  const double cell_bytes = channels * bytes, apart = traffic.step * strides.spatial[2] * bytes;
+  const double stretches = planar ? channels : apart > cell_bytes + 64 ? traffic.run : 1;
+  const double moved = traffic.run * (planar          ? cell_bytes * std::min(gap, 4.0)
+                                      : stretches > 1 ? cell_bytes
+                                                      : std::max(apart, cell_bytes));
+  const double tensor_bytes = std::abs(strides.batch) * bytes * conv.batch;
+  const double per_line = 0.63 + 1.1 * 64 * cycles_per_byte(tensor_bytes);
+  return traffic.cells / traffic.run *
+         (65 + vectors + picking + per_line * (moved / 64 + 1.4 * stretches));
 }
 
 // Staging a whole weight once.
 template <class Real>
 double weight_cycles(const Kernels<Real>& kernels, const Conv& conv) {
-  return 10.0 * conv.groups * conv.taps() * conv.in_channels *
+  return 17 * conv.groups * conv.taps() * conv.in_channels *
          ceil_div(conv.out_channels, kernels.lanes);
 }
 

@@ -23,6 +23,11 @@ class OutputWriter {
         spare_(spare),
         repairs_(repairs) {}
 
+  void anticipate(Lookahead& lookahead, Range channels) const {
+    side_.anticipate(lookahead, buffers_[kSide], channels);
+    output_.anticipate(lookahead, buffers_[kOutput], channels);
+  }
+
   // Uses up `sums`.
   void write(Range channels, const Staged<Real>& sums, bool integer_sums = false) const {
     const Activation activation = epilogue_.activation;

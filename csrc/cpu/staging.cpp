@@ -5,6 +5,8 @@
 namespace dilconv::cpu {
 namespace {
 
+constexpr double kNearBytes = 512 << 10;
+
 // The same slots, in as few and as long inner runs as possible.
 Lattice longest_runs(const Lattice& lattice) {
   if (lattice.inner_count == 1) {
@@ -77,6 +79,10 @@ char* as_bytes(const void* tensor) { return static_cast<char*>(const_cast<void*>
 Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box,
                Zeros zeros)
     : dtype_(conv.dtype), strides_(strides) {
+  const Index channels =
+      conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
+  const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
+  far_ = static_cast<double>(conv.batch) * channels * cells * element_size(dtype_) > kNearBytes;
   const Lattice row = longest_runs(box.axes[2]);
   const Index width = conv.axes[2].*size;
   step_ = strides.spatial[2] * (row.inner_step < width ? row.inner_step : 1);
@@ -123,6 +129,26 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
   if (zeros == Zeros::all) zero_until(box.cells());
 }
 
+void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels) const {
+  if (!far_) return;
+  const Index bytes = element_size(dtype_);
+  const bool by_planes = strides_.quads || is_planar(strides_);
+  const Index planes_apart = strides_.quads ? 4 : by_planes ? 1 : channels.size();
+  const Index cell_bytes = (by_planes ? 1 : (channels.size() - 1) * strides_.channel + 1) * bytes;
+  const bool dense = step_ * bytes <= cell_bytes + 64;
+  for (Index c = channels.begin; c < channels.end; c += planes_apart) {
+    const char* const plane = as_bytes(tensor) + strides_.channel_offset(c) * bytes;
+    for (const Run& run : runs_) {
+      const char* const first = plane + run.offset * bytes;
+      if (dense) {
+        lookahead.add(first, (run.count - 1) * step_ * bytes + cell_bytes);
+      } else {
+        lookahead.add(first, cell_bytes, run.count, step_ * bytes);
+      }
+    }
+  }
+}
+
 template <class Real, class Copy>
 void Region::for_each_patch(int lanes, char* tensor, Range channels, const Staged<Real>& staged,
                             const Copy& copy) const {
@@ -131,6 +157,8 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
   // Follow the tensor's memory: a few planes at a time, or all channels of a run at a time.
   const bool plane_by_plane = strides_.quads || is_planar(strides_);
   const Index most = !plane_by_plane ? staged.slice : staged.planar ? channels.size() : lanes;
+  // Zeros after a cell's channels must not land on values that are already staged.
+  const bool fill = !strides_.quads && (staged.pitch % lanes == 0 || channels.size() <= lanes);
   const auto copy_runs = [&](const Run* begin, const Run* end) {
     for (Index c = channels.begin, count; c < channels.end; c += count) {
       count = std::min(channels.end - c, strides_.quads ? 4 - c % 4 : most);
@@ -144,7 +172,7 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
                Patch{count, run->count, channel_stride, step_, staged.pitch, true});
         } else {
           copy(from + run->offset * bytes, to + run->cell * staged.pitch,
-               Patch{run->count, count, step_, channel_stride, staged.pitch, !strides_.quads});
+               Patch{run->count, count, step_, channel_stride, staged.pitch, fill});
         }
       }
     }
@@ -170,9 +198,13 @@ void Region::load(const Kernels<Real>& kernels, const void* tensor, Range channe
     Real* const data = staged.at(0, c);
     const Index width = round_up(std::min(staged.slice, channels.size() - c), kernels.lanes);
     for (const Range& gap : gaps_) {
-      staged.planar
-          ? kernels.zero(data + gap.begin, channels.size(), staged.pitch, gap.size())
-          : kernels.zero(data + gap.begin * staged.pitch, gap.size(), staged.pitch, width);
+      if (staged.planar) {
+        kernels.zero(data + gap.begin, channels.size(), staged.pitch, gap.size());
+      } else if (width >= staged.pitch) {
+        kernels.zero(data + gap.begin * staged.pitch, 1, 0, gap.size() * staged.pitch);
+      } else {
+        kernels.zero(data + gap.begin * staged.pitch, gap.size(), staged.pitch, width);
+      }
     }
   }
 }

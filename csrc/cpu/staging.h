@@ -14,7 +14,8 @@ template <class Real>
 struct Staged {
   Real* data;
   // Planar: from channel to channel, with a vector to spare. Otherwise: from cell to cell, with
-  // the channels adjacent and padded to whole vectors.
+  // the channels adjacent and padded to whole vectors, or (to load only) unpadded with a vector to
+  // spare after the last cell.
   Index pitch;
   bool planar = false;
   // Otherwise too: channels come in slices of this many, `slice_stride` apart.
@@ -54,6 +55,15 @@ class Region {
   template <class Real>
   void store(const Kernels<Real>&, void* tensor, Range channels, const Staged<Real>&) const;
 
+  // Lists the memory that a load or store will touch, unless the tensor is small enough to be near.
+  void anticipate(Lookahead& lookahead, const void* tensor, Range channels) const;
+
+  // Calls visit(first cell, count) for the cells that lie in the tensor.
+  template <class Visit>
+  void for_each_run(const Visit& visit) const {
+    for (const Run& run : runs_) visit(run.cell, run.count);
+  }
+
   // Whether test(value) holds for a staged value that lies in the tensor. For rare paths only.
   template <class Real, class Test>
   bool any_of(const Staged<Real>& staged, Index channels, const Test& test) const {
@@ -79,6 +89,8 @@ class Region {
 
   DType dtype_{};
   Strides strides_;
+  bool far_ = false;
+
   Index step_ = 0;  // elements between the cells of a run
   std::vector<Run> runs_;
   std::vector<Range> gaps_;

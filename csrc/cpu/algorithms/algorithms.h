@@ -28,12 +28,35 @@ struct Driver {
   Driver(const Conv& problem, const Settings& settings)
       : conv(problem),
         kernels(kernels_for<Real>(settings.isa)),
-        workspace(workers_for(problem, settings)) {}
+        workspace(workers_for(problem, settings)),
+        lookahead_storage(workspace.per_worker<Lookahead::Entry>(Lookahead::kStorage)) {}
 
-  // Caps a block's outputs so that `sets` tasks per block give every worker several.
-  double share_of_outputs(double sets) const {
+  Lookahead new_lookahead(const Launch& launch, int worker) const {
+    return Lookahead(workspace.at(lookahead_storage, launch, worker));
+  }
+  // A task's set of channels and its block, in the order that follows the output's memory. Past
+  // the last task, the block is past the last too.
+  std::pair<Index, Index> split(Index task, Index sets) const {
+    const Index blocks = blocking.count();
+    if (task == sets * blocks) return {0, blocks};
+    if (is_planar(conv.output)) return {task / blocks, task % blocks};
+    return {task % sets, task / sets};
+  }
+  // Lists what a block reads. Tasks run in order, so a worker's next is most often the following
+  // one.
+  void anticipate(Lookahead& lookahead, const Buffers& buffers, Index index, Range ins,
+                  Range grads = {}) const {
+    if (index >= blocking.count()) return;
+    const Block block = blocking.block(index);
+    Region::input(conv, block, Zeros::none).anticipate(lookahead, buffers[kInput], ins);
+    if (grads.empty()) return;
+    Region::output(conv, conv.output, block).anticipate(lookahead, buffers[kOutput], grads);
+  }
+
+  // Caps a block's outputs so that, with `sets` equal tasks a block, the workers finish together.
+  double share_of_outputs(Index sets) const {
     const int workers = workspace.workers();
-    return workers == 1 ? conv.outputs() * 64 : conv.outputs() * sets / (6 * workers);
+    return sets % workers == 0 ? HUGE_VAL : conv.outputs() * sets / (6 * workers);
   }
   // How many Reals, or cells of `width` Reals, a buffer of about `bytes` should hold.
   double room(double bytes, Index width = 1) const {
@@ -43,6 +66,7 @@ struct Driver {
   Conv conv;
   const Kernels<Real>& kernels;
   Workspace workspace;
+  Slot<Lookahead::Entry> lookahead_storage;
   Blocking blocking;
   double cycles = 0;
 };

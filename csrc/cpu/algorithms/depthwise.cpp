@@ -21,12 +21,13 @@ class Depthwise : public Driver<Real> {
  public:
   using Base::workspace;
 
-  Depthwise(const Conv& problem, const Settings& settings) : Base(problem, settings) {
+  Depthwise(const Conv& problem, const Settings& settings, Index channels)
+      : Base(problem, settings) {
     const bool planar = is_planar(conv.input) && is_planar(conv.output);
-    chunks_ = Chunks(conv.groups, planar ? kernels.lanes : 64, kernels.lanes);
+    chunks_ = Chunks(conv.groups, channels, kernels.lanes);
     const Index width = chunks_.width;
     const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
-    blocking = Blocking(conv, {.inputs = room(384 * kKiB, width),
+    blocking = Blocking(conv, {.inputs = room(512 * kKiB, width),
                                .outputs = std::min(room(192 * kKiB, width), share),
                                .row_jump = 2,
                                .run_overhead = planar ? 16.0 : 4.0});
@@ -36,11 +37,27 @@ class Depthwise : public Driver<Real> {
     inputs_ = workspace.template per_worker<Real>(vectors * input_slice_);
     outputs_ = workspace.template per_worker<Real>(vectors * output_slice_);
 
-    const double row = blocking.block(0).outputs[2];
-    const double tiles = conv.outputs() / row * std::ceil(row / kDepthwiseCells);
-    const double taps = conv.taps() * conv.live_share(0) * conv.live_share(1);
+    const Block block = blocking.block(0);
+    const double row = block.outputs[2], rows = conv.outputs() / row;
+    const double outer_taps =
+        conv.axes[0].taps * conv.axes[1].taps * conv.live_share(0) * conv.live_share(1);
+    // Cycles for a row of outputs and a row of taps, in either form.
+    const double taps = conv.axes[2].taps, residues = block.tap_slots(2);
+    double tiles = std::ceil(row / kDepthwiseCells);
+    double row_cycles = tiles * (3 + 7 * taps * std::min(1.0, conv.live_share(2) + 4 / row));
+    form_ = block.jumps[2] == 1 ? kAdjacent : kAlternate;
+    if (form_ == kAdjacent && (taps == 3 || taps == 5 || taps == 7)) {
+      const double sliding_tiles = residues * std::ceil(row / residues / kDepthwiseCells);
+      const double sliding_cycles =
+          sliding_tiles * (3 + taps * std::max(row / sliding_tiles / 2, 3.0));
+      if (sliding_cycles + 20 * sliding_tiles / outer_taps < row_cycles + 20 * tiles / outer_taps) {
+        form_ = static_cast<DepthwiseForm>(kSliding3 + (conv.axes[2].taps - 3) / 2);
+        tiles = sliding_tiles;
+        row_cycles = sliding_cycles;
+      }
+    }
     const double work =
-        chunks_.count * (vectors * (tiles * (20 + 5 * taps) + 30 * conv.outputs() / row) +
+        chunks_.count * (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
                          copy_cycles(kernels, conv, conv.input, blocking.input_traffic(),
                                      chunks_[0].size(), false) +
                          copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
@@ -52,9 +69,9 @@ class Depthwise : public Driver<Real> {
       spare_ = workspace.template per_worker<Real>(vectors * output_slice_);
       this->cycles = elapsed(work, chunks_.count * blocking.count(), workers);
     } else {
-      sums_ = SplitSums<Real>(
-          {chunks_.count, blocking.count(), 1, conv.taps() * width, tiles / blocking.count()},
-          workspace);
+      sums_ = SplitSums<Real>({chunks_.count, blocking.count(), 1, conv.taps() * width,
+                               rows * tiles / blocking.count()},
+                              workspace);
       this->cycles = elapsed(work * sums_.imbalance(), workers, workers);
     }
   }
@@ -67,18 +84,24 @@ class Depthwise : public Driver<Real> {
   void forward(const Buffers& buffers, const Launch& launch) const {
     const Index blocks = blocking.count();
     for_each_task(launch, workspace.workers(), chunks_.count * blocks, [&](Index task, int worker) {
-      const bool planar = is_planar(conv.output);
-      const Range channels = chunks_[planar ? task / blocks : task % chunks_.count];
-      const Block block = blocking.block(planar ? task % blocks : task / chunks_.count);
+      const auto [chunk, index] = this->split(task, chunks_.count);
+      const auto [next_chunk, next_index] = this->split(task + 1, chunks_.count);
+      const Range channels = chunks_[chunk];
+      const Block block = blocking.block(index);
       if (block.empty()) return;
+      const OutputWriter<Real> writer(kernels, conv, buffers, block,
+                                      workspace.at(spare_, launch, worker));
+      Lookahead lookahead = this->new_lookahead(launch, worker);
+      writer.anticipate(lookahead, channels);
+
+      this->anticipate(lookahead, buffers, next_index, chunks_[next_chunk]);
       Real* const weights = workspace.at(weights_, launch, worker);
       for (Index c = 0; c < channels.size(); c += kernels.lanes) {
         weights_of(channels, c, weights).load(kernels, conv, buffers[kWeight]);
       }
       const Staged<Real> sums = staged(outputs_, output_slice_, launch, worker);
-      sweep(kernels.depthwise, buffers, launch, worker, block, channels, weights, sums);
-      OutputWriter<Real>(kernels, conv, buffers, block, workspace.at(spare_, launch, worker))
-          .write(channels, sums);
+      sweep(buffers, launch, worker, block, channels, weights, sums, lookahead);
+      writer.write(channels, sums);
     });
   }
 
@@ -91,8 +114,11 @@ class Depthwise : public Driver<Real> {
           const Staged<Real> grads = staged(outputs_, output_slice_, launch, worker);
           Region::output(conv, conv.output, block)
               .load(kernels, buffers[kOutput], chunks_[chunk], grads);
-          sweep(kernels.depthwise_weight_grad, buffers, launch, worker, block, chunks_[chunk], sums,
-                grads);
+          Lookahead lookahead = this->new_lookahead(launch, worker);
+          const bool last = index + 1 == blocking.count() && chunk + 1 < chunks_.count;
+          this->anticipate(lookahead, buffers, last ? 0 : index + 1, chunks_[chunk + last],
+                           chunks_[chunk + last]);
+          sweep(buffers, launch, worker, block, chunks_[chunk], sums, grads, lookahead);
         },
         [&](Index chunk, Index, Real* sums, int) {
           for (Index c = 0; c < chunks_[chunk].size(); c += kernels.lanes) {
@@ -114,17 +140,33 @@ class Depthwise : public Driver<Real> {
     return part;
   }
 
+  std::vector<DepthwiseTile> tiles_of(const Block& block) const {
+    std::vector<DepthwiseTile> tiles;
+    if (form_ < kSliding3) {
+      for (const Span& tile : row_tiles(conv, block, kDepthwiseCells, 1))
+        tiles.push_back({tile.slots.begin, tile.slots.size(), tile.taps});
+      return tiles;
+    }
+    const Index residues = block.tap_slots(2);
+    for (Index residue = 0; residue < std::min(residues, block.outputs[2]); ++residue) {
+      const Chunks steps(ceil_div(block.outputs[2] - residue, residues), kDepthwiseCells, 1);
+      for (Index t = 0; t < steps.count; ++t)
+        tiles.push_back({residue + steps[t].begin * residues, steps[t].size(), {}});
+    }
+    return tiles;
+  }
+
   // Stages the block's inputs and runs a row kernel over all its rows.
-  void sweep(void (*const (&row_kernels)[2])(const DepthwiseRow<Real>&), const Buffers& buffers,
-             const Launch& launch, int worker, const Block& block, Range channels, Real* weights,
-             const Staged<Real>& outputs) const {
+  void sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
+             Range channels, Real* weights, const Staged<Real>& outputs,
+             Lookahead& lookahead) const {
     const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
     Region::input(conv, block, Zeros::in_live_rows)
         .load(kernels, buffers[kInput], channels, inputs);
-    std::vector<DepthwiseTile> tiles;
-    for (const Span& tile : row_tiles(conv, block, kDepthwiseCells, 1)) {
-      tiles.push_back({tile.slots.size(), tile.taps});
-    }
+    // The row kernels count their work in cells.
+    lookahead.spread_over(block.output.cells() * ceil_div(channels.size(), kernels.lanes));
+    const std::vector<DepthwiseTile> tiles = tiles_of(block);
+    const auto row_kernel = kernels.depthwise[conv.pass == Pass::weight_grad][form_];
     const std::vector<Span> spans[] = {live_spans(conv, block, 0), live_spans(conv, block, 1)};
     const Index cell = kernels.lanes;
     DepthwiseRow<Real> row{};
@@ -134,6 +176,7 @@ class Depthwise : public Driver<Real> {
     }
     row.tiles = tiles.data();
     row.tile_count = tiles.size();
+    row.lookahead = &lookahead;
 
     const auto run_rows = [&](Index c, Index n, const Span& zs, const Span& ys) {
       row.outer_taps[0] = zs.taps.size();
@@ -150,7 +193,7 @@ class Depthwise : public Driver<Real> {
           row.input =
               input + block.input.cell(n, block.input_slot(0, z), block.input_slot(1, y), 0) * cell;
           row.output = output + block.output.cell(n, z, y, 0) * cell;
-          row_kernels[block.jumps[2] - 1](row);
+          row_kernel(row);
         }
       }
     };
@@ -163,6 +206,7 @@ class Depthwise : public Driver<Real> {
     }
   }
 
+  DepthwiseForm form_;
   Chunks chunks_;
   Index input_slice_, output_slice_;
   Slot<Real> inputs_, outputs_, weights_, spare_;
@@ -179,7 +223,16 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
   if (conv.taps() > most) {
     return {declined("depthwise", "more than " + std::to_string(most) + " taps")};
   }
-  return {make_plan<Depthwise>("depthwise", conv, settings)};
+  // Wider tasks read longer stretches of a channels-last tensor, but their blocks are smaller.
+  const Index lanes =
+      kernels_for<float>(settings.isa).lanes / (conv.dtype == DType::float64 ? 2 : 1);
+
+  Plan best = make_plan<Depthwise>("depthwise", conv, settings, lanes);
+  for (Index width = 2 * lanes; !is_planar(conv.output) && width <= 256; width *= 2) {
+    Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width);
+    if (wider.cost < best.cost) best = std::move(wider);
+  }
+  return {best};
 }
 
 }  // namespace dilconv::cpu

@@ -59,13 +59,18 @@ class DirectForward : public Driver<Real> {
   DirectForward(const Conv& problem, const Settings& settings, bool repairs)
       : Base(problem, settings),
         multiplier_(multiplier_for(kernels, conv.dtype, settings)),
-        repairs_(repairs) {
+        repairs_(repairs),
+        seen_(multiplier_.channels == 1 ? with_row_taps_as_channels(conv) : conv),
+        row_taps_(seen_.in_channels / conv.in_channels),
+        input_words_(as_words(conv, &Conv::input, multiplier_.channels)),
+        weight_words_(as_words(conv, &Conv::weight, multiplier_.channels)) {
     const int workers = workspace.workers();
     const bool few_taps = conv.taps() < 4;
-    panels_ = Chunks(conv.out_channels, kPanelBytes / sizeof(Real), kernels.lanes);
-    ins_ = Chunks(conv.in_channels, few_taps ? 256 : 64, kPackedInputs);
+    panels_ = Chunks(conv.out_channels, kPanelWidth, kernels.lanes);
+    const Index per_value = input_words_ ? multiplier_.channels : 1;
+    ins_ = Chunks(conv.in_channels, (few_taps ? 256 : 64) * per_value, kPackedInputs);
     words_ = ceil_div(ins_[0].size(), multiplier_.channels);
-    pitch_ = spread_pitch<Real>(ins_.width);
+    pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width / per_value);
     // A task takes several panels, unless that leaves too few tasks of a useful size.
     Index panels = few_taps ? 8 : 4;
     const auto tasks_per_block = [&] { return conv.groups * ceil_div(panels_.count, panels); };
@@ -73,36 +78,38 @@ class DirectForward : public Driver<Real> {
     bundles_ = Chunks(panels_.count, panels, 1);
 
     const Index bundle_width = bundles_.width * panels_.width;
-    const double share = std::max(this->share_of_outputs(tasks_per_block()), kFewestOutputs);
+    const double share = std::max(this->share_of_outputs(tasks_per_block()), kFewestOutputs / 2);
     blocking = Blocking(conv, {room(320 * kKiB, pitch_),
                                std::min({room(384 * kKiB, bundle_width), share, 1024.0})});
     const Index cells = blocking.output_cells();
     const Index parts = conv.groups * panels_.count * ins_.count;
     packed_ = workspace.template shared<Real>(parts * part_size());
+    far_weights_ =
+        row_taps_ == 1 && bundles_.width * ins_.count * part_size() * sizeof(Real) > 256 * kKiB;
     if (multiplier_.unsigned_a) {
-      offsets_ = workspace.template shared<Real>(parts * conv.taps() * panels_.width);
+      offsets_ = workspace.template shared<Real>(parts * conv.taps() * kPanelWidth);
     }
     if (multiplier_.pack_rows) {
       unpacked_ = workspace.template per_worker<Real>(conv.taps() * kPackedInputs * panels_.width);
     }
-    inputs_ = workspace.template per_worker<Real>(blocking.input_cells() * pitch_);
+    inputs_ = workspace.template per_worker<Real>(blocking.input_cells() * pitch_ + kernels.lanes);
     sums_ = workspace.template per_worker<Real>(cells * bundle_width);
     spare_ = workspace.template per_worker<Real>(cells * panels_.width);
 
     const double live = conv.live_share(), taps = conv.taps() * live;
     const double blocks = blocking.count(), tasks = blocks * conv.groups * bundles_.count;
-    const double products =
-        product_cycles(kernels, conv.outputs() / blocks, panels_.width, taps * words_, taps) +
-        taps * words_ * panels_.width * sizeof(Real) *
-            cycles_per_byte(parts * part_size() * sizeof(Real)) / 2;
-    const double staging =
-        copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), ins_[0].size(), false);
+    const double products = product_cycles(kernels, conv.outputs() / blocks, panels_.width,
+                                           taps * words_, taps / row_taps_) +
+                            taps * words_ * panels_.width * sizeof(Real) *
+                                cycles_per_byte(parts * part_size() * sizeof(Real)) * 0.32;
+    const double staging = copy_cycles(kernels, source(), source().input, blocking.input_traffic(),
+                                       ins_[0].size() / per_value, false);
     const double storing = copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
                                        panels_[0].size(), false);
     const double per_group =
         ins_.count * (blocks * panels_.count * products +
                       bundles_.count * staging * (multiplier_.pack_rows ? 1.3 : 1)) +
-        panels_.count * storing + bundles_.count * 2 * conv.outputs();
+        panels_.count * storing + bundles_.count * 2.4 * conv.outputs();
     this->cycles = elapsed(conv.groups * per_group + tasks * kBlockCycles, tasks, workers) +
                    elapsed(weight_cycles(kernels, conv), parts, workers);
   }
@@ -113,18 +120,16 @@ class DirectForward : public Driver<Real> {
                   [&](Index part, int worker) { pack(buffers, launch, worker, part); });
     for_each_task(launch, workers, conv.groups * bundles_.count * blocking.count(),
                   [&](Index task, int worker) {
-                    const Block block = blocking.block(task % blocking.count());
                     const Index set = task / blocking.count();
-                    if (block.empty()) return;
-                    compute(buffers, launch, worker, block, set / bundles_.count,
+                    compute(buffers, launch, worker, task % blocking.count(), set / bundles_.count,
                             bundles_[set % bundles_.count]);
                   });
   }
 
  private:
-  static constexpr Index kPanelBytes = 256;
+  static constexpr Index kPanelBytes = 256, kPanelWidth = kPanelBytes / sizeof(Real);
   static constexpr Index kPackedInputs = 16;  // whole vectors and whole words on every target
-  static constexpr double kFewestOutputs = 128;
+  static constexpr double kFewestOutputs = 256;
 
   Index tap_pitch() const { return words_ * panels_.width; }
   Index part_size() const { return conv.taps() * tap_pitch(); }
@@ -132,16 +137,12 @@ class DirectForward : public Driver<Real> {
     return (group * panels_.count + panel) * ins_.count + chunk;
   }
 
-  void pack(const Buffers& buffers, const Launch& launch, int worker, Index part) const {
-    const Index group = part / ins_.count / panels_.count, width = panels_.width;
-    const Range outs = panels_[part / ins_.count % panels_.count], ins = ins_[part % ins_.count];
-    Real* const packed = workspace.at(packed_, launch) + part * part_size();
-    if (!multiplier_.pack_rows) {
-      return StagedWeights<Real>::of(conv, group, outs, ins, packed, width, tap_pitch())
-          .load(kernels, conv, buffers[kWeight]);
-    }
-    Real* const unpacked = workspace.at(unpacked_, launch, worker);
-    const int channels = multiplier_.channels;
+  // The input as it is staged.
+  const Conv& source() const { return input_words_ ? *input_words_ : conv; }
+
+  void pack_words(const Buffers& buffers, Real* unpacked, Index group, Range outs, Range ins,
+                  Real* packed) const {
+    const Index channels = multiplier_.channels, width = panels_.width;
     for (Index first = 0; first < ins.size(); first += kPackedInputs) {
       const Range some{ins.begin + first, std::min(ins.end, ins.begin + first + kPackedInputs)};
       StagedWeights<Real>::of(conv, group, outs, some, unpacked, width, kPackedInputs * width)
@@ -154,6 +155,21 @@ class DirectForward : public Driver<Real> {
         }
       }
     }
+  }
+
+  void pack(const Buffers& buffers, const Launch& launch, int worker, Index part) const {
+    const Index group = part / ins_.count / panels_.count, width = panels_.width;
+    const Range outs = panels_[part / ins_.count % panels_.count], ins = ins_[part % ins_.count];
+    Real* const packed = workspace.at(packed_, launch) + part * part_size();
+    const int channels = multiplier_.channels;
+    if (channels == 1 || weight_words_) {
+      const Conv& stored = weight_words_ ? *weight_words_ : conv;
+      StagedWeights<Real>::of(stored, group, outs, {ins.begin / channels, ins.end / channels},
+                              packed, width, tap_pitch())
+          .load(kernels, stored, buffers[kWeight]);
+    } else {
+      pack_words(buffers, workspace.at(unpacked_, launch, worker), group, outs, ins, packed);
+    }
     if (!multiplier_.unsigned_a) return;
     // What each tap would sum to on zeros, which are held as 128.
     Real zeros;
@@ -163,7 +179,7 @@ class DirectForward : public Driver<Real> {
       multiplier_.multiply(
           {.a = &zeros,
            .b = packed,
-           .c = workspace.at(offsets_, launch) + (part * conv.taps() + tap) * width,
+           .c = workspace.at(offsets_, launch) + (part * conv.taps() + tap) * kPanelWidth,
            .rows = 1,
            .vectors = ceil_div(outs.size(), kernels.lanes),
            .b_step = width,
@@ -172,25 +188,40 @@ class DirectForward : public Driver<Real> {
     }
   }
 
-  // Starts a product's sums at minus what its live taps will add for holding `a` unsigned.
-  void start_below_offset(const Launch& launch, const Product<Real>& product, Index first_part,
-                          const std::vector<Segment>& segments) const {
-    std::uint32_t start[kPanelBytes / 4] = {}, offsets[kPanelBytes / 4] = {};
-    const Index bytes = product.vectors * kernels.lanes * sizeof(Real);
-    for (Index part = first_part; part < first_part + ins_.count; ++part) {
-      for (const Segment& segment : segments) {
-        const Index tap = part * conv.taps() + segment.b / tap_pitch();
-        std::memcpy(offsets, workspace.at(offsets_, launch) + tap * panels_.width, bytes);
-        for (Index i = 0; i < kPanelBytes / 4; ++i) start[i] -= offsets[i];
+  // Minus what a panel's live taps will add for holding `a` unsigned.
+  void find_offset(const Launch& launch, Index first_part, const std::vector<Segment>& segments,
+                   Real* row) const {
+    using Words = std::array<std::uint32_t, kPanelBytes / 4>;
+    Words total{}, offsets;
+    for (const Segment& segment : segments) {
+      const Real* from = workspace.at(offsets_, launch) +
+                         (first_part * conv.taps() + segment.b / tap_pitch()) * kPanelWidth;
+      for (Index chunk = 0; chunk < ins_.count; ++chunk, from += conv.taps() * kPanelWidth) {
+        std::memcpy(&offsets, from, kPanelBytes);
+        for (std::size_t i = 0; i < total.size(); ++i) total[i] -= offsets[i];
       }
     }
-    for (Index r = 0; r < product.rows; ++r) {
-      std::memcpy(product.c + product.row_pairs[r].c * product.c_row, start, bytes);
+    std::memcpy(row, &total, kPanelBytes);
+  }
+
+  // The taps of a packed part that some output of the block uses.
+  void anticipate_weights(Lookahead& lookahead, const Real* part,
+                          const std::vector<OutputClass>& classes) const {
+    // Later outputs use earlier taps.
+    const auto &first = classes.back().taps, &last = classes.front().taps;
+    for (Index z = first[0].begin; z < last[0].end; ++z) {
+      for (Index y = first[1].begin; y < last[1].end; ++y) {
+        const Index tap = (z * conv.axes[1].taps + y) * conv.axes[2].taps + first[2].begin;
+        lookahead.add(part + tap * tap_pitch(),
+                      (last[2].end - first[2].begin) * tap_pitch() * sizeof(Real));
+      }
     }
   }
 
-  void compute(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
-               Index group, Range panels) const {
+  void compute(const Buffers& buffers, const Launch& launch, int worker, Index index, Index group,
+               Range panels) const {
+    const Block block = blocking.block(index);
+    if (block.empty()) return;
     const OutputWriter<Real> writer(kernels, conv, buffers, block,
                                     workspace.at(spare_, launch, worker), repairs_);
     const auto outs = [&](Index panel) {
@@ -210,52 +241,88 @@ class DirectForward : public Driver<Real> {
     std::vector<OutputClass> classes;
     std::vector<RowPair> rows;
     std::vector<Segment> segments;
-    classify(conv, block, classes, rows);
-    const Region region = Region::input(conv, block, Zeros::none);
+    classify(seen_, block, classes, rows);
+    const Region region =
+        Region::input(source(), block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none);
     const Staged<Real> inputs{workspace.at(inputs_, launch, worker), pitch_};
+    const Real* const packed = workspace.at(packed_, launch);
+    const auto channels = [&](Index chunk) {
+      const Range ins = shifted(ins_[chunk], group * conv.in_channels);
+      return input_words_ ? Range{ins.begin / multiplier_.channels, ins.end / multiplier_.channels}
+                          : ins;
+    };
+    double live_taps = 0;
+    for (const OutputClass& outputs : classes) {
+      const auto& [z, y, x] = outputs.taps;
+      live_taps += outputs.rows.size() * z.size() * y.size() * x.size();
+    }
+    const Region following = index + 1 < blocking.count()
+                                 ? Region::input(source(), blocking.block(index + 1), Zeros::none)
+                                 : Region();
+    Lookahead lookahead = this->new_lookahead(launch, worker);
     for (Index chunk = 0; chunk < ins_.count; ++chunk) {
       const Range ins = ins_[chunk];
-      region.load(kernels, buffers[kInput], shifted(ins, group * conv.in_channels), inputs);
-      if (multiplier_.pack_columns) {
-        multiplier_.pack_columns(inputs.data, block.input.cells(), ins.size(), pitch_);
+      const bool last_chunk = chunk + 1 == ins_.count;
+      region.load(kernels, buffers[kInput], channels(chunk), inputs);
+      if (input_words_ ? multiplier_.unsigned_a : multiplier_.channels > 1) {
+        region.for_each_run([&](Index cell, Index count) {
+          input_words_ ? multiplier_.make_unsigned(inputs.at(cell, 0), count * pitch_)
+                       : multiplier_.pack_columns(inputs.at(cell, 0), count, ins.size(), pitch_);
+        });
       }
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
         const Index part = part_of(group, panel, chunk);
-        const bool last = panel + 1 == panels.end;
-        const Index next =
-            last ? part_of(group, panels.begin, (chunk + 1) % ins_.count) : part + ins_.count;
-        const Real* const packed = workspace.at(packed_, launch);
+        const Index vectors = ceil_div(panels_[panel].size(), kernels.lanes);
+        // What comes next: weights, this panel's outputs, and its share of the next inputs.
+        const Index next = panel + 1 < panels.end
+                               ? part + ins_.count
+                               : part_of(group, panels.begin, last_chunk ? 0 : chunk + 1);
+        const Index next_chunk = last_chunk ? 0 : chunk + 1;
+        const Range all = channels(next_chunk);
+        const Range some =
+            shifted(Chunks::part(panel - panels.begin,
+                                 round_up(ceil_div(all.size(), panels.size()), 32), all.size()),
+                    all.begin);
+        lookahead.clear();
+        if (far_weights_) anticipate_weights(lookahead, packed + next * part_size(), classes);
+        if (last_chunk) writer.anticipate(lookahead, outs(panel));
+        if (!some.empty()) {
+          (last_chunk ? following : region).anticipate(lookahead, buffers[kInput], some);
+        }
+        lookahead.spread_over(live_taps * row_taps_ * words_ * vectors);
         for (const OutputClass& outputs : classes) {
-          tap_segments(conv, block, outputs.taps, pitch_, tap_pitch(),
-                       ceil_div(ins.size(), multiplier_.channels), segments);
-          const bool most = next != part && 3 * outputs.rows.size() > block.output.cells();
-          const Product<Real> product{
-              .a = inputs.data,
-              .b = packed + part * part_size(),
-              .c = sums(panel).data,
-              .rows = outputs.rows.size(),
-              .vectors = ceil_div(panels_[panel].size(), kernels.lanes),
-              .a_row = pitch_,
-              .a_step = 1,
-              .b_step = panels_.width,
-              .c_row = panels_.width,
-              .row_pairs = rows.data() + outputs.rows.begin,
-              .accumulate = chunk > 0 || multiplier_.unsigned_a,
-              .upcoming = packed + next * part_size(),
-              .upcoming_bytes = most ? part_size() * Index{sizeof(Real)} : 0};
-          if (chunk == 0 && multiplier_.unsigned_a) {
-            start_below_offset(launch, product, part, segments);
-          }
+          tap_segments(seen_, block, outputs.taps, pitch_, row_taps_ * tap_pitch(),
+                       row_taps_ * ceil_div(ins.size(), multiplier_.channels), segments);
+
+          Real offset[kPanelWidth];
+          const bool offsets = chunk == 0 && multiplier_.unsigned_a;
+          if (offsets) find_offset(launch, part, segments, offset);
+          const Product<Real> product{.a = inputs.data,
+                                      .b = packed + part * part_size(),
+                                      .c = sums(panel).data,
+                                      .rows = outputs.rows.size(),
+                                      .vectors = vectors,
+                                      .a_row = pitch_,
+                                      .a_step = 1,
+                                      .b_step = panels_.width,
+                                      .c_row = panels_.width,
+                                      .row_pairs = rows.data() + outputs.rows.begin,
+                                      .accumulate = chunk > 0,
+                                      .start = offsets ? offset : nullptr,
+                                      .lookahead = &lookahead};
+
           multiply_in_stages(multiplier_, product, segments, kLongestReduction);
         }
-        if (chunk + 1 == ins_.count)
-          writer.write(outs(panel), sums(panel), multiplier_.integer_sums);
+        if (last_chunk) writer.write(outs(panel), sums(panel), multiplier_.integer_sums);
       }
     }
   }
 
   const Multiplier<Real>& multiplier_;
-  bool repairs_;
+  bool repairs_, far_weights_;
+  Conv seen_;       // by the products
+  Index row_taps_;  // that they take for channels
+  std::optional<Conv> input_words_, weight_words_;
   Chunks panels_, ins_, bundles_;
   Index words_, pitch_;
   Slot<Real> packed_, offsets_, unpacked_, inputs_, sums_, spare_;

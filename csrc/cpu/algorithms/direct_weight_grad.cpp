@@ -22,15 +22,19 @@ class DirectWeightGrad : public Driver<Real> {
   DirectWeightGrad(const Conv& problem, const Settings& settings)
       : Base(problem, settings),
         multiplier_(multiplier_for(kernels, conv.dtype, settings)),
-        paired_(multiplier_.channels == 2) {
+        paired_(multiplier_.channels == 2),
+        seen_(with_row_taps_as_channels(conv)),
+        row_taps_(seen_.in_channels / conv.in_channels) {
     // The larger a part, the fewer times each tensor is staged.
     const double most_sums = room(576 * kKiB) / conv.taps();
     panels_ = Chunks(conv.out_channels, 256 / sizeof(Real), kernels.lanes);
-    const Index ins = std::clamp<double>(std::min(std::sqrt(most_sums), 256.0), 16, 256);
+    const Index ins = std::clamp<double>(
+        std::min<double>(std::sqrt(most_sums), conv.taps() < 4 ? 256 : 64), 16, 256);
     ins_ = Chunks(conv.in_channels, std::min(round_up(ins, 64), ins * 3 / 2), kernels.lanes);
     const double panels = most_sums / ins_[0].size() / panels_.width;
     bundles_ = Chunks(panels_.count, std::clamp<double>(panels, 1, 4), 1);
-    pitch_ = spread_pitch<Real>(ins_.width);
+    if (row_taps_ > 1) ins_ = Chunks(conv.in_channels, conv.in_channels, 1);
+    pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width);
 
     const Index bundle_width = bundles_.width * panels_.width;
     const Index parts = conv.groups * ins_.count * bundles_.count;
@@ -39,7 +43,8 @@ class DirectWeightGrad : public Driver<Real> {
     blocking = Blocking(conv, {room(256 * kKiB, pitch_),
                                std::min({room(256 * kKiB, bundle_width), share, 1024.0})});
     // Pairing reads one output's worth past the last cell.
-    input_size_ = (blocking.input_cells() + blocking.row_jump()) * pitch_;
+    input_size_ = round_up((blocking.input_cells() + blocking.row_jump()) * pitch_, kernels.lanes) +
+                  kernels.lanes;
     grad_size_ = blocking.output_cells() * bundle_width + panels_.width;
     inputs_ = workspace.template per_worker<Real>(copies * input_size_);
     grads_ = workspace.template per_worker<Real>(copies * grad_size_);
@@ -50,8 +55,8 @@ class DirectWeightGrad : public Driver<Real> {
 
     const double depth = conv.outputs() / blocks / stages * conv.live_share();
     const double products =
-        blocks * stages * conv.taps() *
-        product_cycles(kernels, ins_[0].size(), panels_.width, depth / copies,
+        0.93 * blocks * stages * seen_.taps() *
+        product_cycles(kernels, row_taps_ * ins_[0].size(), panels_.width, depth / copies,
                        copies * std::ceil(depth / blocking.output_traffic().run));
     const double inputs =
         copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), ins_[0].size(), false);
@@ -68,7 +73,7 @@ class DirectWeightGrad : public Driver<Real> {
     sums_.run(
         kernels, workspace, launch,
         [&](Index part, Index block, Real* sums, int worker) {
-          add(buffers, launch, worker, locate(part), blocking.block(block), sums);
+          add(buffers, launch, worker, locate(part), block, sums);
         },
         [&](Index index, Index piece, Real* sums, int) {
           const Part part = locate(index);
@@ -94,18 +99,20 @@ class DirectWeightGrad : public Driver<Real> {
   Index tap_pitch() const { return ins_[0].size() * panels_.width; }
   Index panel_size() const { return conv.taps() * tap_pitch(); }
 
-  void add(const Buffers& buffers, const Launch& launch, int worker, const Part& part,
-           const Block& block, Real* sums) const {
+  void add(const Buffers& buffers, const Launch& launch, int worker, const Part& part, Index index,
+           Real* sums) const {
+    const Block block = blocking.block(index);
     if (block.empty()) return;
     const Index width = panels_.width, input_step = blocking.row_jump() * pitch_;
     const Staged<Real> inputs{workspace.at(inputs_, launch, worker), pitch_};
     const Staged<Real> grads{workspace.at(grads_, launch, worker), width, false, width,
                              block.output.cells() * width};
-    const Range outs{panels_[part.panels.begin].begin, panels_[part.panels.end - 1].end};
-    Region::input(conv, block, Zeros::none)
-        .load(kernels, buffers[kInput], shifted(part.ins, part.group * conv.in_channels), inputs);
-    Region::output(conv, conv.output, block)
-        .load(kernels, buffers[kOutput], shifted(outs, part.group * conv.out_channels), grads);
+    const Range ins = shifted(part.ins, part.group * conv.in_channels);
+    const Range outs = shifted({panels_[part.panels.begin].begin, panels_[part.panels.end - 1].end},
+                               part.group * conv.out_channels);
+    Region::input(conv, block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none)
+        .load(kernels, buffers[kInput], ins, inputs);
+    Region::output(conv, conv.output, block).load(kernels, buffers[kOutput], outs, grads);
     // Dot products take two outputs a word. A staged float is itself such a word, with a zero for
     // partner, so it serves for the last output of an odd stretch.
     if (paired_) {
@@ -116,7 +123,11 @@ class DirectWeightGrad : public Driver<Real> {
     }
 
     const int channels = multiplier_.channels;
-    for_each_live_stretch(conv, block, kDepth * channels, [&](Index tap, auto& segments) {
+    Lookahead lookahead = this->new_lookahead(launch, worker);
+    this->anticipate(lookahead, buffers, index + 1, ins, outs);
+    lookahead.spread_over(block.output.cells() * live_taps_ * ins.size() * outs.size() /
+                          kernels.lanes / channels);
+    for_each_live_stretch(seen_, block, kDepth * channels, [&](Index tap, auto& segments) {
       for (std::size_t s = 0, count = segments.size(); s < count; ++s) {
         const Segment whole =
             segments[s] = {segments[s].a * pitch_, segments[s].b * width, segments[s].depth};
@@ -130,8 +141,8 @@ class DirectWeightGrad : public Driver<Real> {
         multiplier_.multiply(
             {.a = inputs.data,
              .b = grads.data + p * grads.slice_stride,
-             .c = sums + p * panel_size() + tap * tap_pitch(),
-             .rows = part.ins.size(),
+             .c = sums + p * panel_size() + tap * row_taps_ * tap_pitch(),
+             .rows = row_taps_ * part.ins.size(),
              .vectors = ceil_div(panels_[part.panels.begin + p].size(), kernels.lanes),
              .a_row = 1,
              .a_step = input_step * channels,
@@ -139,13 +150,17 @@ class DirectWeightGrad : public Driver<Real> {
              .c_row = width,
              .segments = segments.data(),
              .segment_count = static_cast<Index>(segments.size()),
-             .accumulate = true});
+             .accumulate = true,
+             .lookahead = &lookahead});
       }
     });
   }
 
   const Multiplier<Real>& multiplier_;
   bool paired_;
+  Conv seen_;       // by the products
+  Index row_taps_;  // that they take for channels
+  double live_taps_ = conv.taps() * conv.live_share();
   Chunks panels_, ins_, bundles_;
   Index pitch_, input_size_, grad_size_;
   Slot<Real> inputs_, grads_;

@@ -31,7 +31,7 @@ struct Narrow : Driver<Real> {
     const Index ins = bundles.width * conv.in_channels, outs = bundles.width * conv.out_channels;
     const double share = std::max(this->share_of_outputs(bundles.count), 256.0);
     blocking = Blocking(conv, {.inputs = room(320 * kKiB, ins),
-                               .outputs = std::min({room(160 * kKiB, outs), share, 8192.0}),
+                               .outputs = std::min({room(160 * kKiB, outs), share, 32768.0}),
                                .row_jump = 1,
                                .row_alignment = kernels.lanes,
                                .run_overhead = 48});
@@ -56,6 +56,11 @@ struct Narrow : Driver<Real> {
   static Range channels_of(Range groups, Index each) {
     return {groups.begin * each, groups.end * each};
   }
+  // In vector multiply-adds.
+  double work_of(const Block& block, Range groups) const {
+    return live_taps * block.output.cells() / kernels.lanes * groups.size() * conv.in_channels *
+           conv.out_channels;
+  }
   Index weight_width() const { return round_up(conv.out_channels, kernels.lanes); }
   Index tap_pitch() const { return conv.in_channels * weight_width(); }
   StagedWeights<Real> weights_of(Index group, Real* data) const {
@@ -67,6 +72,7 @@ struct Narrow : Driver<Real> {
   Index input_pitch, output_pitch, row;
   Slot<Real> inputs, outputs;
   double copying;
+  double live_taps = conv.taps() * conv.live_share();
 };
 
 template <class Real>
@@ -85,7 +91,7 @@ class NarrowForward : public Narrow<Real> {
     const double along = std::min(1.0, conv.live_share(2) + 0.5 * tile() / conv.axes[2].output);
     const double taps = conv.taps() * conv.live_share(0) * conv.live_share(1) * along;
     const double products =
-        1.1 * product_cycles(kernels, conv.out_channels, this->row, taps * conv.in_channels, taps);
+        product_cycles(kernels, conv.out_channels, this->row, taps * conv.in_channels, taps);
     const int workers = workspace.workers();
     this->cycles = elapsed(conv.groups * conv.outputs() / this->row * products + this->copying,
                            bundles.count * blocking.count(), workers) +
@@ -98,10 +104,12 @@ class NarrowForward : public Narrow<Real> {
       this->weights_of(group, weights(launch, group)).load(kernels, conv, buffers[kWeight]);
     });
     for_each_task(launch, workers, bundles.count * blocking.count(), [&](Index task, int worker) {
-      const bool planar = is_planar(conv.output);
-      const Index bundle = planar ? task / blocking.count() : task % bundles.count;
-      const Block block = blocking.block(planar ? task % blocking.count() : task / bundles.count);
-      if (!block.empty()) compute(buffers, launch, worker, block, bundles[bundle]);
+      const auto [bundle, block] = this->split(task, bundles.count);
+      const auto [next_bundle, next_block] = this->split(task + 1, bundles.count);
+      Lookahead lookahead = this->new_lookahead(launch, worker);
+      this->anticipate(lookahead, buffers, next_block,
+                       Base::channels_of(bundles[next_bundle], conv.in_channels));
+      compute(buffers, launch, worker, blocking.block(block), bundles[bundle], lookahead);
     });
   }
 
@@ -126,7 +134,13 @@ class NarrowForward : public Narrow<Real> {
   }
 
   void compute(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
-               Range groups) const {
+               Range groups, Lookahead& lookahead) const {
+    if (block.empty()) return;
+    const OutputWriter<Real> writer(kernels, conv, buffers, block,
+                                    workspace.at(spare_, launch, worker));
+    const Range outs = Base::channels_of(groups, conv.out_channels);
+    writer.anticipate(lookahead, outs);
+    lookahead.spread_over(this->work_of(block, groups));
     const Staged<Real> inputs =
         this->stage_inputs(buffers, launch, worker, block, groups, Zeros::in_live_rows);
     const Staged<Real> sums{workspace.at(this->outputs, launch, worker), this->output_pitch, true};
@@ -137,7 +151,8 @@ class NarrowForward : public Narrow<Real> {
                           .a_row = 1,
                           .a_step = this->weight_width(),
                           .b_step = inputs.pitch,
-                          .c_row = sums.pitch};
+                          .c_row = sums.pitch,
+                          .lookahead = &lookahead};
     const auto multiply_rows = [&](Index g, const Span& zs, const Span& ys, const Span& xs) {
       product.a = weights(launch, groups.begin + g);
       product.vectors = ceil_div(xs.slots.size(), kernels.lanes);
@@ -165,8 +180,7 @@ class NarrowForward : public Narrow<Real> {
         }
       }
     }
-    OutputWriter<Real>(kernels, conv, buffers, block, workspace.at(spare_, launch, worker))
-        .write(Base::channels_of(groups, conv.out_channels), sums);
+    writer.write(outs, sums);
   }
 
   Slot<Real> weights_, spare_;
@@ -190,13 +204,13 @@ class NarrowWeightGrad : public Narrow<Real> {
     const double in_tiles = ceil_div(conv.in_channels, kernels.row_tile);
     const double out_tiles = ceil_div(conv.out_channels, kernels.row_tile);
     const double ins = conv.in_channels / in_tiles, outs = conv.out_channels / out_tiles;
-    const double step = std::max({ins * outs / 2, 1.1 * (ins + outs), 4.0});
+    const double step = 0.34 * ins * outs + 0.49 * (ins + outs);
     const double row = this->row * conv.live_share(2);
     const double rows = conv.outputs() / this->row * conv.live_share(0) * conv.live_share(1);
-    const double per_tile = rows * (step * std::ceil(row / kernels.lanes) + 12) +
-                            blocking.count() * stages * (30 + 2 * ins * outs);
-    const double work =
-        conv.groups * conv.taps() * (in_tiles * out_tiles * per_tile + 2.0 * tap_size() + 6 * rows);
+    const double per_tile = rows * (step * std::ceil(row / kernels.lanes) + 15) +
+                            blocking.count() * stages * 0.72 * (30 + 2 * ins * outs);
+    const double work = conv.groups * conv.taps() *
+                        (in_tiles * out_tiles * per_tile + 2.5 * tap_size() + 4.9 * rows);
     this->cycles = elapsed((work + this->copying) * sums_.imbalance(), workspace.workers(),
                            workspace.workers());
   }
@@ -205,7 +219,7 @@ class NarrowWeightGrad : public Narrow<Real> {
     sums_.run(
         kernels, workspace, launch,
         [&](Index bundle, Index block, Real* sums, int worker) {
-          add(buffers, launch, worker, blocking.block(block), bundles[bundle], sums);
+          add(buffers, launch, worker, block, bundles[bundle], sums);
         },
         [&](Index bundle, Index g, const Real* sums, int worker) {
           if (g >= bundles[bundle].size()) return;
@@ -226,20 +240,26 @@ class NarrowWeightGrad : public Narrow<Real> {
 
   Index tap_size() const { return conv.in_channels * conv.out_channels * kernels.lanes; }
 
-  void add(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
-           Range groups, Real* sums) const {
+  void add(const Buffers& buffers, const Launch& launch, int worker, Index index, Range groups,
+           Real* sums) const {
+    const Block block = blocking.block(index);
     if (block.empty()) return;
+    const Range outs = Base::channels_of(groups, conv.out_channels);
+    Lookahead lookahead = this->new_lookahead(launch, worker);
+    this->anticipate(lookahead, buffers, index + 1, Base::channels_of(groups, conv.in_channels),
+                     outs);
+    lookahead.spread_over(this->work_of(block, groups));
     const Staged<Real> inputs =
         this->stage_inputs(buffers, launch, worker, block, groups, Zeros::none);
     const Staged<Real> grads{workspace.at(this->outputs, launch, worker), this->output_pitch, true};
-    Region::output(conv, conv.output, block)
-        .load(kernels, buffers[kOutput], Base::channels_of(groups, conv.out_channels), grads);
+    Region::output(conv, conv.output, block).load(kernels, buffers[kOutput], outs, grads);
     for (Index g = 0; g < groups.size(); ++g) {
       for_each_live_stretch(conv, block, kDepth, [&](Index tap, const auto& segments) {
-        kernels.row_products(
-            {inputs.at(0, g * conv.in_channels), grads.at(0, g * conv.out_channels),
-             sums + (g * conv.taps() + tap) * tap_size(), conv.in_channels, conv.out_channels,
-             inputs.pitch, grads.pitch, segments.data(), static_cast<Index>(segments.size())});
+        kernels.row_products({inputs.at(0, g * conv.in_channels),
+                              grads.at(0, g * conv.out_channels),
+                              sums + (g * conv.taps() + tap) * tap_size(), conv.in_channels,
+                              conv.out_channels, inputs.pitch, grads.pitch, segments.data(),
+                              static_cast<Index>(segments.size()), &lookahead});
       });
     }
   }

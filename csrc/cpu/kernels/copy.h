@@ -13,50 +13,57 @@ namespace dilconv::cpu::DILCONV_TARGET {
 template <class Stored>
 constexpr int kStoredLanes = kLanes<RealOf<Stored>>;
 
+// Elements 0, 2, 4 and so on: the commonest stride.
+template <class Stored>
+DILCONV_INLINE Vec<RealOf<Stored>> load_alternate(const Stored* source, int count) {
+  constexpr int kCount = kStoredLanes<Stored>;
+  const int span = 2 * count - 1;
+  const auto low = load(source, std::min(span, kCount));
+  const auto high = span > kCount ? load(source + kCount, span - kCount) : decltype(low){};
+  return shuffle<Unzip<1, 0>>(low, high);
+}
+
 template <class Stored>
 [[gnu::noinline]] Vec<RealOf<Stored>> gather(const Stored* source, Index stride, int count) {
   constexpr int kCount = kStoredLanes<Stored>;
-  if (stride == 2) {
-    const int span = 2 * count - 1;
-    const auto low = load(source, std::min(span, kCount));
-    const auto high = span > kCount ? load(source + kCount, span - kCount) : decltype(low){};
-    return shuffle<Unzip<1, 0>>(low, high);
-  }
+  if (stride == 2) return load_alternate(source, count);
   if (stride == 0) {
     const auto value = splat(load(source, 1)[0]);
     return first_lanes<RealOf<Stored>>(count) ? value : decltype(value){};
   }
   Stored lanes[kCount] = {};
-  for (int i = 0; i < count; ++i) lanes[i] = source[i * stride];
+  for (int i = 0; i < count; ++i) lanes[i] = load_raw<Stored>(source + i * stride);
   return load(lanes);
 }
 
 template <class Stored>
 [[gnu::noinline]] void scatter(Stored* target, Index stride, Vec<RealOf<Stored>> value, int count) {
-#ifdef DILCONV_AVX512
-  if constexpr (std::is_same_v<Stored, float>) {
-    if (stride == 2) {
-      const auto mask = static_cast<unsigned>(0x55555555ull >> (32 - 2 * count));
-      _mm512_mask_storeu_ps(target, mask, shuffle<Zip<16, 16, 0>>(value, value));
-      if (count > 8) {
-        _mm512_mask_storeu_ps(target + 16, mask >> 16, shuffle<Zip<16, 16, 1>>(value, value));
-      }
-      return;
-    }
-  }
-#endif
   Stored lanes[kStoredLanes<Stored>];
   store(lanes, value);
   for (int i = 0; i < count; ++i) target[i * stride] = lanes[i];
 }
 
+template <class Stored>
+DILCONV_INLINE void store_alternate(Stored* target, Vec<RealOf<Stored>> value, int count) {
+#ifdef DILCONV_AVX512
+  if constexpr (std::is_same_v<Stored, float>) {
+    const auto mask = static_cast<unsigned>(0x55555555ull >> (32 - 2 * count));
+    _mm512_mask_storeu_ps(target, mask, shuffle<Zip<16, 16, 0>>(value, value));
+    if (count <= 8) return;
+    return _mm512_mask_storeu_ps(target + 16, mask >> 16, shuffle<Zip<16, 16, 1>>(value, value));
+  }
+#endif
+  scatter(target, 2, value, count);
+}
+
 // The tensor's side of a copy. Whole: adjacent elements, all lanes. Part: adjacent elements.
-enum class Access { whole, part, strided };
+enum class Access { whole, part, alternate, strided };
 
 template <Access How, class Stored>
 DILCONV_INLINE Vec<RealOf<Stored>> read(const Stored* source, Index stride, int count) {
   if constexpr (How == Access::whole) return load(source);
   if constexpr (How == Access::part) return load(source, count);
+  if constexpr (How == Access::alternate) return load_alternate(source, count);
   if constexpr (How == Access::strided) return gather(source, stride, count);
 }
 
@@ -64,6 +71,7 @@ template <Access How, class Stored>
 DILCONV_INLINE void write(Stored* target, Index stride, Vec<RealOf<Stored>> value, int count) {
   if constexpr (How == Access::whole) store(target, value);
   if constexpr (How == Access::part) store(target, value, count);
+  if constexpr (How == Access::alternate) store_alternate(target, value, count);
   if constexpr (How == Access::strided) scatter(target, stride, value, count);
 }
 
@@ -84,13 +92,23 @@ void copy_along_columns(Stored* tensor, Real* staged, const Patch patch) {
   constexpr int kCount = kLanes<Real>;
   const Index stride = patch.column_stride;
   const Index whole = stride == 1 ? patch.columns / kCount * kCount : 0;
+  if (stride == 1 && patch.columns == kCount) {
+    for (Index r = patch.rows; r > 0; --r, tensor += patch.row_stride, staged += patch.pitch) {
+      copy_vector<Access::whole>(tensor, 1, staged, kCount, false);
+    }
+    return;
+  }
   for (Index r = 0; r < patch.rows; ++r) {
     Stored* from = tensor + r * patch.row_stride;
     Real* to = staged + r * patch.pitch;
     for (Index c = 0; c < whole; c += kCount) {
       copy_vector<Access::whole>(from + c, 1, to + c, kCount, false);
     }
-    for (Index c = whole; c < patch.columns; c += kCount) {
+    Index c = whole;
+    for (; stride == 2 && c + kCount <= patch.columns; c += kCount) {
+      copy_vector<Access::alternate>(from + 2 * c, 2, to + c, kCount, false);
+    }
+    for (; c < patch.columns; c += kCount) {
       const int count = std::min<Index>(kCount, patch.columns - c);
       stride == 1
           ? copy_vector<Access::part>(from + c, 1, to + c, count, patch.fill)
@@ -140,7 +158,9 @@ void copy_along_rows(Stored* tensor, Real* staged, const Patch patch) {
       const int rows = std::min<Index>(kCount, patch.rows - r);
       Stored* from = tensor + r * patch.row_stride + c * patch.column_stride;
       Real* to = staged + r * patch.pitch + c;
-      if (patch.row_stride != 1) {
+      if (sizeof(Stored) == 4 && patch.row_stride == 2 && rows == kCount && columns == kCount) {
+        copy_square<Access::alternate>(from, to, patch, kCount, kCount);
+      } else if (patch.row_stride != 1) {
         copy_square<Access::strided>(from, to, patch, rows, columns);
       } else if (rows == kCount && columns == kCount) {
         copy_square<Access::whole>(from, to, patch, kCount, kCount);
@@ -153,6 +173,10 @@ void copy_along_rows(Stored* tensor, Real* staged, const Patch patch) {
 
 template <class Stored, class Real>
 DILCONV_INLINE void copy_patch(Stored* tensor, Real* staged, const Patch& patch) {
+  if (patch.column_stride == 1 && patch.row_stride == patch.columns &&
+      patch.pitch == patch.columns) {
+    return copy_along_columns(tensor, staged, {1, patch.rows * patch.columns, 0, 1, 0, patch.fill});
+  }
   const bool transposes = patch.rows > 1 && patch.column_stride != 1 && patch.row_stride != 0 &&
                           std::abs(patch.row_stride) < std::abs(patch.column_stride);
   transposes ? copy_along_rows(tensor, staged, patch) : copy_along_columns(tensor, staged, patch);

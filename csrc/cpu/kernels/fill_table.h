@@ -16,6 +16,12 @@ void add_copies(Kernels<RealOf<Stored>>& table, DType dtype) {
   table.store[static_cast<int>(dtype)] = store_patch<Stored>;
 }
 
+template <class Real, int... Form>
+void add_depthwise(Kernels<Real>& table, std::integer_sequence<int, Form...>) {
+  ((table.depthwise[0][Form] = depthwise_row<false, Form, Real>), ...);
+  ((table.depthwise[1][Form] = depthwise_row<true, Form, Real>), ...);
+}
+
 inline void add_typed_kernels(Kernels<double>& table) { add_copies<double>(table, DType::float64); }
 
 inline void add_typed_kernels(Kernels<float>& table) {
@@ -41,10 +47,7 @@ Kernels<Real> make_table() {
   table.row_tile = kRowTile;
   table.plain.multiply = multiply<PlainArithmetic<Real>, Real>;
   table.row_products = row_products<Real>;
-  table.depthwise[0] = depthwise_row<false, 1, Real>;
-  table.depthwise[1] = depthwise_row<false, 2, Real>;
-  table.depthwise_weight_grad[0] = depthwise_row<true, 1, Real>;
-  table.depthwise_weight_grad[1] = depthwise_row<true, 2, Real>;
+  add_depthwise(table, std::make_integer_sequence<int, kDepthwiseForms>{});
   table.affine = affine<Real>;
   table.activate = activate<Real>;
   table.activation_grad = activation_grad<Real>;

@@ -102,11 +102,18 @@ void pack_rows(const float* values, Index rows, Index pitch, float* words, Index
   }
 }
 
+inline void make_unsigned(float* words, Index count) {
+  for (Index i = 0; i < count; i += kLanes<float>) {
+    store_raw(words + i, load_raw<Words>(words + i) ^ 0x80808080u);
+  }
+}
+
 template <class Arithmetic>
 Multiplier<float> packed_multiplier() {
-  return {Arithmetic::kChannels,    std::is_base_of_v<IntegerArithmetic, Arithmetic>,
-          Arithmetic::kUnsignedA,   multiply<Arithmetic, float>,
-          pack_columns<Arithmetic>, pack_rows<Arithmetic>};
+  return {Arithmetic::kChannels,  std::is_base_of_v<IntegerArithmetic, Arithmetic>,
+          Arithmetic::kUnsignedA, multiply<Arithmetic, float>,
+          make_unsigned,          pack_columns<Arithmetic>,
+          pack_rows<Arithmetic>};
 }
 
 }  // namespace dilconv::cpu::DILCONV_TARGET

@@ -20,14 +20,25 @@ struct PlainArithmetic {
   DILCONV_INLINE static Sum step(Sum sum, Sum a, Sum b) { return multiply_add(a, b, sum); }
 };
 
-// Where a product has got to in Product::upcoming.
-struct Lookahead {
-  std::uintptr_t next, end;
-};
-
 template <class Arithmetic, int Rows, int Vectors, class Real>
-void product_tiles(const Product<Real>& product, Range rows, Index column, Lookahead& ahead) {
+DILCONV_INLINE void product_step(typename Arithmetic::Sum (&sums)[Rows][Vectors],
+                                 const Real* const (&a)[Rows], Index a_at, const Real* b) {
   using Word = typename Arithmetic::Word;
+  Vec<Word> right[Vectors];
+  DILCONV_UNROLL
+  for (int v = 0; v < Vectors; ++v)
+    right[v] = in_register(load_raw<Vec<Word>>(b + v * kLanes<Real>));
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const Vec<Word> left = splat(load_raw<Word>(a[r] + a_at));
+    DILCONV_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = Arithmetic::step(sums[r][v], left, right[v]);
+  }
+}
+
+// `depth` is that of all segments together.
+template <class Arithmetic, int Rows, int Vectors, class Real>
+void product_tiles(const Product<Real>& product, Range rows, Index column, Index depth) {
   using Sum = typename Arithmetic::Sum;
   const Index a_step = product.a_step, b_step = product.b_step;
   for (Index row = rows.begin; row < rows.end; row += Rows) {
@@ -45,39 +56,38 @@ void product_tiles(const Product<Real>& product, Range rows, Index column, Looka
       }
     }
     Sum sums[Rows][Vectors] = {};
-    std::uintptr_t upcoming = ahead.next;
-    const std::uintptr_t upcoming_step = upcoming < ahead.end ? kCacheLine : 0;
-    for (Index s = 0; s < product.segment_count; ++s) {
-      const Segment segment = product.segments[s];
-      const Real* b = product.b + column;
-      Index a_at = segment.a, b_at = segment.b;
-      for (Index k = segment.depth; k > 0; --k, a_at += a_step, b_at += b_step) {
-        Vec<Word> right[Vectors];
-        DILCONV_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          right[v] = load_raw<Vec<Word>>(b + b_at + v * kLanes<Real>);
-        }
-        __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
-        upcoming += upcoming_step;
-        DILCONV_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const Vec<Word> left = splat(load_raw<Word>(a[r] + a_at));
-          DILCONV_UNROLL
-          for (int v = 0; v < Vectors; ++v) {
-            sums[r][v] = Arithmetic::step(sums[r][v], left, right[v]);
-          }
-        }
+    Lookahead::Due due{};
+    if (product.lookahead) due = product.lookahead->due(Rows * Vectors * depth);
+    const Real* const b = product.b + column;
+    const Segment *segment = product.segments, *const end = segment + product.segment_count;
+    for (; segment != end && due.next != due.end; ++segment) {
+      Index a_at = segment->a, b_at = segment->b;
+      for (Index k = segment->depth; k > 0; --k, a_at += a_step, b_at += b_step) {
+        if (due.next != due.end) Lookahead::fetch(*due.next++);
+        product_step<Arithmetic>(sums, a, a_at, b + b_at);
       }
     }
-    if (upcoming_step) ahead.next = upcoming;
+    for (; segment != end; ++segment) {
+      Index a_at = segment->a, b_at = segment->b;
+      for (Index k = segment->depth; k > 0; --k, a_at += a_step, b_at += b_step) {
+        product_step<Arithmetic>(sums, a, a_at, b + b_at);
+      }
+    }
+    Lookahead::fetch(due);
     const bool accumulate = product.accumulate;
+    const Real* const start = product.start ? product.start + column : nullptr;
+    if (accumulate || start) {
+      DILCONV_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Real* const before = accumulate ? c[r] : start;
+        DILCONV_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += load_raw<Sum>(before + v * kLanes<Real>);
+      }
+    }
     DILCONV_UNROLL
     for (int r = 0; r < Rows; ++r) {
       DILCONV_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        Real* target = c[r] + v * kLanes<Real>;
-        store_raw(target, accumulate ? sums[r][v] + load_raw<Sum>(target) : sums[r][v]);
-      }
+      for (int v = 0; v < Vectors; ++v) store_raw(c[r] + v * kLanes<Real>, sums[r][v]);
     }
   }
 }
@@ -101,15 +111,14 @@ DILCONV_INLINE void multiply_tiles(const Product<Real>& product,
   static constexpr std::array kTiles = {
       product_tiles<Arithmetic, Tile / kProductVectors + 1, Tile % kProductVectors + 1, Real>...};
   const EvenTiles rows(product.rows, kProductRows), vectors(product.vectors, kProductVectors);
-  // With nothing to fetch, the prefetch idles on memory that is already near.
-  const auto start = reinterpret_cast<std::uintptr_t>(product.upcoming ? product.upcoming : &rows);
-  Lookahead ahead{start, start + product.upcoming_bytes};
+  Index depth = 0;
+  for (Index s = 0; s < product.segment_count; ++s) depth += product.segments[s].depth;
   for (Index v = 0; v < product.vectors; v += vectors.size_at(v)) {
     const Index tile = (rows.size - 1) * kProductVectors + vectors.size_at(v) - 1;
     const Index column = v * kLanes<Real>;
-    if (rows.larger > 0) kTiles[tile + kProductVectors](product, {0, rows.larger}, column, ahead);
+    if (rows.larger > 0) kTiles[tile + kProductVectors](product, {0, rows.larger}, column, depth);
     if (rows.larger < product.rows) {
-      kTiles[tile](product, {rows.larger, product.rows}, column, ahead);
+      kTiles[tile](product, {rows.larger, product.rows}, column, depth);
     }
   }
 }

@@ -16,10 +16,10 @@ DILCONV_INLINE void add_row_products(Vec<Real> (&sums)[ARows][BRows], const Real
                                      const Real* b, Index b_row, Count... count) {
   Vec<Real> right[BRows];
   DILCONV_UNROLL
-  for (int j = 0; j < BRows; ++j) right[j] = load(b + j * b_row, count...);
+  for (int j = 0; j < BRows; ++j) right[j] = in_register(load(b + j * b_row, count...));
   DILCONV_UNROLL
   for (int i = 0; i < ARows; ++i) {
-    const Vec<Real> left = load(a + i * a_row, count...);
+    const Vec<Real> left = in_register(load(a + i * a_row, count...));
     DILCONV_UNROLL
     for (int j = 0; j < BRows; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
   }
@@ -34,6 +34,7 @@ void row_products_tile(const RowProducts<Real>& products, Index first_a, Index f
     const Real* a = products.a + first_a * a_row + segment.a;
     const Real* b = products.b + first_b * b_row + segment.b;
     Index left = segment.depth;
+    Lookahead::fetch(products.lookahead->due(ARows * BRows * left / kLanes<Real>));
     for (; left >= kLanes<Real>; left -= kLanes<Real>, a += kLanes<Real>, b += kLanes<Real>) {
       add_row_products(sums, a, a_row, b, b_row);
     }

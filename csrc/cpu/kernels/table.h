@@ -4,6 +4,7 @@
 
 #include "core/conv_problem.h"
 #include "core/plan.h"
+#include "cpu/lookahead.h"
 #include "cpu/winograd/points.h"
 
 namespace dilconv::cpu {
@@ -39,9 +40,8 @@ struct Product {
   const Segment* segments = nullptr;
   Index segment_count = 0;
   bool accumulate = false;
-  // Memory to pull toward the cache meanwhile.
-  const void* upcoming = nullptr;
-  Index upcoming_bytes = 0;
+  const Real* start = nullptr;  // otherwise: a row to add to each, if not null
+  Lookahead* lookahead = nullptr;
 };
 
 constexpr int kProductRows = 6;
@@ -57,15 +57,20 @@ struct RowProducts {
   Index a_row, b_row;
   const Segment* segments;
   Index segment_count;
+  Lookahead* lookahead;
 };
 
 constexpr int kDepthwiseCells = 8;
 
-// Up to kDepthwiseCells neighbouring outputs, and the taps along the row that any of them needs.
+// Up to kDepthwiseCells outputs of a row, and the taps along the row that any of them needs.
 struct DepthwiseTile {
-  Index cells;
+  Index first, cells;
   Range taps;
 };
+
+// How a tile's outputs lie. `adjacent` and `alternate` ones are neighbours, whose inputs are one or
+// two cells apart. The others follow one sub-grid, for a kernel of that many taps along the row.
+enum DepthwiseForm { kAdjacent, kAlternate, kSliding3, kSliding5, kSliding7, kDepthwiseForms };
 
 // One row of outputs for one vector of channels. Pointers are at the first live outer tap.
 template <class Real>
@@ -77,6 +82,7 @@ struct DepthwiseRow {
   Index input_step[kAxes], weight_step[kAxes];  // per tap
   const DepthwiseTile* tiles;
   Index tile_count;
+  Lookahead* lookahead;
 };
 
 // values = clamp(scale * values + side_scale * side + bias), on rows of whole vectors.
@@ -112,6 +118,8 @@ struct Multiplier {
   bool integer_sums = false;
   bool unsigned_a = false;  // `a` is held plus 128
   void (*multiply)(const Product<Real>&) = nullptr;
+  // Adds 128 to each byte of `count` words. Only with `unsigned_a`.
+  void (*make_unsigned)(Real* words, Index count) = nullptr;
   // Turns each row of `columns` values into words, in place.
   void (*pack_columns)(Real* values, Index rows, Index columns, Index pitch) = nullptr;
   // Writes `width` words, from `rows` <= channels rows of values `pitch` apart and zeros after.
@@ -134,9 +142,8 @@ struct Kernels {
   // `bfloat16_dot` and `int8_dot` need processor extensions.
   Multiplier<Real> plain, bfloat16_dot, int8_dot, int8_pairs;
   void (*row_products)(const RowProducts<Real>&) = nullptr;
-  // By the distance between neighbouring outputs' inputs, 1 or 2 cells, less one.
-  void (*depthwise[2])(const DepthwiseRow<Real>&) = {};
-  void (*depthwise_weight_grad[2])(const DepthwiseRow<Real>&) = {};
+  // By whether it is the weight gradient's, then by form.
+  void (*depthwise[2][kDepthwiseForms])(const DepthwiseRow<Real>&) = {};
   // By kind, number of points and length outside the Winograd domain. float only.
   TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
                             [winograd::kMostPoints + 1] = {};

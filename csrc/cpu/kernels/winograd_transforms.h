@@ -87,7 +87,8 @@ DILCONV_INLINE bool transform_lines(const LineTransform lines,
       for (Index v = lines.vectors; v > 0; --v, source += kLanes<float>, target += kLanes<float>) {
         Floats line[kSources], result[sizeof...(Result)];
         DILCONV_UNROLL
-        for (int s = 0; s < kSources; ++s) line[s] = load(source + s * lines.source_step);
+        for (int s = 0; s < kSources; ++s)
+          line[s] = in_register(load(source + s * lines.source_step));
         if constexpr (kLeaves) {
           DILCONV_UNROLL
           for (int p = 0; p + 2 < Count; p += 2) {

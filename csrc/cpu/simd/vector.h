@@ -87,6 +87,15 @@ DILCONV_INLINE void store_raw(void* target, V value, int count) {
   std::memcpy(target, &value, bytes);
 }
 
+// Keeps a loaded value in a register, where the compiler would load it again for each use.
+template <class V>
+DILCONV_INLINE V in_register(V value) {
+#if defined(DILCONV_AVX512) || defined(DILCONV_AVX2)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // a * b + c. It rounds once except on the portable target.
 template <class V>
 DILCONV_INLINE V multiply_add(V a, V b, V c) {

@@ -77,7 +77,7 @@ Steps piece_position(const Tile& tile, Index piece) {
 }
 
 double transform_cycles(const Tile& tile, double channels, int lanes, double share) {
-  return tile.passes() * (20 + 1.4 * share * tile.points() * std::ceil(channels / lanes));
+  return tile.passes() * (40 + 2.5 * share * tile.points() * std::ceil(channels / lanes));
 }
 
 }  // namespace
@@ -102,13 +102,18 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
     axis.taps = taps;
     limits.tile[a] = tile.axes[a].outputs;
   }
-  staging_width_ =
-      Chunks(ins.width, points > 64 || is_planar(conv.input) ? 32 : 64, kernels.lanes).width;
-  limits.inputs = room(192 * kKiB, staging_width_);
-  limits.outputs = std::min(room(160 * kKiB, panels.width), schedule.rows * tile.outputs());
+  staging_width_ = Chunks(ins.width,
+                          is_planar(conv.input) ? 32
+                          : points > 64         ? 32
+                                                : 64,
+                          kernels.lanes)
+                       .width;
+  limits.inputs = room(384 * kKiB, staging_width_);
+  limits.outputs = std::min(room(320 * kKiB, panels.width), schedule.rows * tile.outputs());
   if (sharing == Sharing::tiles) {
     limits.outputs = std::min(limits.outputs, std::max(share_of_outputs(ins.count), 256.0));
   }
+
   blocking = Blocking(padded, limits);
 
   const Index most_rows = blocking.output_cells() / tile.outputs();
@@ -123,6 +128,7 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
   staged_ =
       workspace.per_worker<float>(std::max({blocking.input_cells() * staging_width_, output_floats,
                                             tile.taps() * kStagedInputs * panels.width}));
+  operands_ = workspace.per_worker<Lookahead::Entry>(Lookahead::kStorage);
   spare_ = workspace.per_worker<float>(output_floats);
   scratch_ = workspace.per_worker<float>(points * kPanelWidth);
 }
@@ -173,6 +179,7 @@ void Domain::transform_inputs(const Worker& worker, const TiledBlock& tiled, Ind
     TileTransform transform(kernels, tile, kFromInput, steps,
                             steps_over(tile, &AxisTile::points, input_point), some.size(),
                             at(scratch_, worker));
+    const Index work = transform_work(some.size());
     for (Index piece = 0; piece < tile.pieces(); ++piece) {
       const Steps position = piece_position(tile, piece);
       const float* source = staged.data;
@@ -180,10 +187,34 @@ void Domain::transform_inputs(const Worker& worker, const TiledBlock& tiled, Ind
       float* row = inputs + (piece * ins.count + chunk) * points * input_point +
                    tiled.first_row * input_pitch + c;
       for (const RowPair& first : tiled.tiles) {
+        Lookahead::fetch(worker.later.due(work));
         transform(source + first.a * staged.pitch, std::exchange(row, row + input_pitch));
       }
     }
   }
+}
+
+void Domain::transform_shared(const Launch& launch, const Buffers& buffers, const Batch& tiles,
+                              Index group, float* inputs, float* grads) const {
+  const auto blocks = static_cast<Index>(tiles.blocks.size());
+  const Index sets = ins.count + (grads ? panels.count : 0);
+  for_each_task(launch, workspace.workers(), sets * blocks, [&](Index task, int index) {
+    Lookahead later = new_lookahead(launch, index);
+    const Worker worker{buffers, launch, index, later};
+    const TiledBlock& block = tiles.blocks[task % blocks];
+    const Index chunk = task / blocks, panel = chunk - ins.count;
+    const Range channels = panel < 0 ? shifted(ins[chunk], group * conv.in_channels)
+                                     : shifted(panels[panel], group * conv.out_channels);
+    if ((task + 1) % blocks != 0) {
+      const Block& next = tiles.blocks[task % blocks + 1].block;
+      (panel < 0 ? Region::input(conv, next, Zeros::none) : Region::output(conv, conv.output, next))
+          .anticipate(later, buffers[panel < 0 ? kInput : kOutput], channels);
+      later.spread_over(block.tiles.size() * transform_work(channels.size()) *
+                        (panel < 0 ? tile.pieces() : 1));
+    }
+    panel < 0 ? transform_inputs(worker, block, group, chunk, inputs)
+              : transform_grads(worker, block, group, panel, grads + panel * outputs_size());
+  });
 }
 
 void Domain::transform_grads(const Worker& worker, const TiledBlock& tiled, Index group,
@@ -196,7 +227,9 @@ void Domain::transform_grads(const Worker& worker, const TiledBlock& tiled, Inde
                           steps_over(tile, &AxisTile::points, output_point), panels[panel].size(),
                           at(scratch_, worker));
   float* row = outputs + tiled.first_row * panels.width;
+  const Index work = transform_work(panels[panel].size());
   for (const RowPair& first : tiled.tiles) {
+    Lookahead::fetch(worker.later.due(work));
     transform(staged.data + first.c * staged.pitch, std::exchange(row, row + panels.width));
   }
 }
@@ -209,7 +242,9 @@ bool Domain::write_outputs(const Worker& worker, const TiledBlock& tiled, Index 
       cell_steps(tiled.block.output, staged.pitch), panels[panel].size(), at(scratch_, worker));
   bool finite = true;
   const float* row = outputs + tiled.first_row * panels.width;
+  const Index work = transform_work(panels[panel].size());
   for (const RowPair& first : tiled.tiles) {
+    Lookahead::fetch(worker.later.due(work));
     finite &=
         transform(std::exchange(row, row + panels.width), staged.data + first.c * staged.pitch);
   }
@@ -279,6 +314,45 @@ bool Domain::write_weight_grad(const Worker& worker, Index group, Index panel, I
       slab_weights(group, panel, slab, some, sums).store(kernels, conv, worker.buffers[kWeight]);
   }
   return finite;
+}
+
+void Domain::anticipate_batch(const Worker& worker, Index group, Index number) const {
+  const Range blocks = Chunks::part(number, blocks_per_batch, blocking.count());
+  const Range grads{0, conv.pass == Pass::forward ? 0 : conv.out_channels};
+  for (Index b = blocks.begin; b < blocks.end; ++b) {
+    anticipate(worker.later, worker.buffers, b,
+               shifted({0, conv.in_channels}, group * conv.in_channels),
+               shifted(grads, group * conv.out_channels));
+  }
+}
+
+void Domain::multiply_points(const Worker& worker, Product<float> product, const Walk& walk) const {
+  Lookahead next(workspace.at(operands_, worker.launch, worker.index));
+  const Index depth = product.segments->depth;
+  const Chunks stages(std::max<Index>(depth, 1), kSlabDepth, 1);
+  const bool accumulate = product.accumulate;
+  const float *const a = product.a, *const b = product.b;
+  float* const c = product.c;
+  Segment segment{};
+  product.segments = &segment;
+  product.lookahead = &next;
+  for (Index p = 0; p < points; ++p) {
+    product.a = a + p * walk.a_point;
+    product.b = b + p * walk.b_point;
+    product.c = c + p * walk.c_point;
+    next.clear();
+    next.add(product.b + walk.b_point, walk.b_floats * sizeof(float));
+    next.add(product.a + walk.a_point, walk.a_floats * sizeof(float));
+    next.add(worker.later.due(product.rows * product.vectors * depth));
+    next.spread_over(product.rows * product.vectors * depth);
+    for (Index stage = 0; stage < stages.count; ++stage) {
+      const Index done = stages[stage].begin;
+      segment = {done * product.a_step, done * product.b_step,
+                 std::min(stages.width, depth - done)};
+      product.accumulate = accumulate || stage > 0;
+      kernels.plain.multiply(product);
+    }
+  }
 }
 
 double Domain::input_cycles() const {

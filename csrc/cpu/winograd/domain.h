@@ -40,6 +40,7 @@ struct Worker {
   const Buffers& buffers;
   const Launch& launch;
   int index;
+  Lookahead& later;  // tensor memory, paced over the whole task
 };
 
 // A slab's depth bounds the length of a float sum, and so its rounding.
@@ -66,6 +67,10 @@ struct Domain : Driver<float> {
   void transform_grads(const Worker&, const TiledBlock&, Index group, Index panel,
                        float* outputs) const;
   void transform_weights(const Worker&, Index group, Index panel, Index slab, float* weights) const;
+  // A whole batch, on all workers: its inputs and, unless `grads` is null, every panel of
+  // gradients.
+  void transform_shared(const Launch&, const Buffers&, const Batch&, Index group, float* inputs,
+                        float* grads) const;
   // Out of it. Both return whether all results were finite; non-finite outputs are stored as NaN.
   bool write_outputs(const Worker&, const TiledBlock&, Index group, Index panel,
                      const float* outputs) const;
@@ -73,6 +78,27 @@ struct Domain : Driver<float> {
   bool write_weight_grad(const Worker&, Index group, Index panel, Index slab, const float* weights,
                          float* totals = nullptr, bool last = true) const;
   Index slab_taps_size() const { return tile.taps() * ins[0].size() * panels.width; }
+
+  // Lists what a batch reads. There may be none by that number.
+  void anticipate_batch(const Worker&, Index group, Index number) const;
+  // In vector multiply-adds, to pace a Lookahead by: one tile's transform, and all work on one
+  // tile.
+  Index transform_work(Index channels) const {
+    return 4 * tile.passes() * points * ceil_div(channels, kernels.lanes);
+  }
+  double tile_work() const {
+    return tile.pieces() *
+               (transform_work(conv.in_channels) +
+                points * conv.in_channels * ceil_div(conv.out_channels, kernels.lanes)) +
+           transform_work(conv.out_channels);
+  }
+  // Each point's product of one slab and panel, from `first`'s operands on. Meanwhile it fetches
+  // the next point's operands.
+  struct Walk {
+    Index a_point, b_point, c_point;
+    Index a_floats, b_floats;  // to fetch of each point
+  };
+  void multiply_points(const Worker&, Product<float> first, const Walk&) const;
 
   // Estimates, for one group: all its tiles or weights through the transforms, staging included.
   double input_cycles() const;
@@ -94,6 +120,7 @@ struct Domain : Driver<float> {
 
   Index leading_zeros_[kAxes];  // taps added in front of the kernel
   Index staging_width_;
+  Slot<Lookahead::Entry> operands_;
   Slot<float> staged_, spare_, scratch_;
 };
 

@@ -35,13 +35,13 @@ class Forward : public Domain {
                             product_cycles(kernels, rows / splits_, panels.width, depth, 1);
     // Reads in the products are fetched ahead, and mostly hidden.
     const double reads =
-        0.25 * panels.count *
+        0.17 * panels.count *
             (input_bytes * (shares_weights ? near : far) + slabs() * output_bytes * near) +
-        0.25 * 4 * all_weights * (shares_weights ? far : near);
+        0.31 * 4 * all_weights * (shares_weights ? far : near);
     const double multiplying =
-        batches() * (products + reads + panels.count * output_bytes * near) + output_cycles();
+        batches() * (products + reads + 1.3 * panels.count * output_bytes * near) + output_cycles();
     const double entering =
-        input_cycles() + batches() * input_bytes * (shares_weights ? near : far);
+        input_cycles() + 0.77 * batches() * input_bytes * (shares_weights ? near : far);
     const double weighing =
         weight_transform_cycles() + 4.0 * all_weights * (shares_weights ? far : near);
     const double groups = conv.groups, rounds = groups * batches();
@@ -67,19 +67,24 @@ class Forward : public Domain {
     float* const weights = workspace.at(weights_, launch);
     for_each_task(launch, workers, conv.groups * panels.count * slabs(),
                   [&](Index part, int index) {
-                    transform_weights({buffers, launch, index}, part / slabs() / panels.count,
-                                      part / slabs() % panels.count, part % slabs(),
-                                      weights + part * weights_size());
+                    Lookahead nothing;
+                    transform_weights({buffers, launch, index, nothing},
+                                      part / slabs() / panels.count, part / slabs() % panels.count,
+                                      part % slabs(), weights + part * weights_size());
                   });
     for_each_task(launch, workers, conv.groups * batches(), [&](Index task, int index) {
-      const Worker worker{buffers, launch, index};
+      Lookahead later = new_lookahead(launch, index);
+      const Worker worker{buffers, launch, index, later};
       const Index group = task / batches();
       const Batch tiles = batch(task % batches());
       if (tiles.rows == 0) return;
+      anticipate_outputs(worker, tiles.blocks,
+                         shifted({0, conv.out_channels}, group * conv.out_channels));
+      anticipate_batch(worker, group, task % batches() + 1);
+      later.spread_over(tiles.rows * tile_work());
       for (Index chunk = 0; chunk < ins.count; ++chunk) {
-        for (const TiledBlock& block : tiles.blocks) {
+        for (const TiledBlock& block : tiles.blocks)
           transform_inputs(worker, block, group, chunk, at(inputs_, worker));
-        }
       }
       for (Index panel = 0; panel < panels.count; ++panel) {
         const Index first = (group * panels.count + panel) * slabs();
@@ -97,25 +102,31 @@ class Forward : public Domain {
       const Index group = round / batches();
       const Batch tiles = batch(round % batches());
       const auto blocks = static_cast<Index>(tiles.blocks.size());
-      for_each_task(launch, workers, ins.count * blocks, [&](Index task, int index) {
-        transform_inputs({buffers, launch, index}, tiles.blocks[task % blocks], group,
-                         task / blocks, workspace.at(inputs_, launch));
-      });
+      transform_shared(launch, buffers, tiles, group, workspace.at(inputs_, launch), nullptr);
       const Index splits = std::min(splits_, blocks);
       for_each_task(launch, workers, panels.count * splits, [&](Index task, int index) {
-        const Worker worker{buffers, launch, index};
+        Lookahead later = new_lookahead(launch, index);
+        const Worker worker{buffers, launch, index, later};
         const Index panel = task / splits, split = task % splits;
         const auto slab_weights = [&](Index slab) {
           transform_weights(worker, group, panel, slab, at(weights_, worker));
           return at(weights_, worker);
         };
         const TiledBlock* all = tiles.blocks.data();
-        if (!compute(worker, {all + blocks * split / splits, all + blocks * (split + 1) / splits},
-                     group, panel, slab_weights)) {
-          finite = false;
-        }
+        const std::span mine(all + blocks * split / splits, all + blocks * (split + 1) / splits);
+        anticipate_outputs(worker, mine, shifted(panels[panel], group * conv.out_channels));
+        later.spread_over(tiles.rows / splits * points * tile.pieces() * conv.in_channels *
+                          vectors(panel));
+        if (!compute(worker, mine, group, panel, slab_weights)) finite = false;
       });
     }
+  }
+
+  void anticipate_outputs(const Worker& worker, std::span<const TiledBlock> blocks,
+                          Range channels) const {
+    for (const TiledBlock& tiled : blocks)
+      OutputWriter<float>(kernels, conv, worker.buffers, tiled.block, nullptr)
+          .anticipate(worker.later, channels);
   }
 
   // One panel of some neighbouring blocks, from their transformed inputs.
@@ -128,23 +139,22 @@ class Forward : public Domain {
     for (Index slab = 0; slab < slabs(); ++slab) {
       const float* const weights = slab_weights(slab);
       const float* const inputs = at(inputs_, worker) + slab * points * input_point;
-      const Segment segment{first * input_pitch, 0, slab_channels(slab).size()};
-      for (Index p = 0; p < points; ++p) {
-        kernels.plain.multiply({.a = inputs + p * input_point,
-                                .b = weights + p * weight_point,
-                                .c = outputs + p * output_point + first * panels.width,
-                                .rows = rows,
-                                .vectors = vectors(panel),
-                                .a_row = input_pitch,
-                                .a_step = 1,
-                                .b_step = panels.width,
-                                .c_row = panels.width,
-                                .segments = &segment,
-                                .segment_count = 1,
-                                .accumulate = slab > 0,
-                                .upcoming = weights + (p + 1) * weight_point,
-                                .upcoming_bytes = weight_point * 4});
-      }
+      const Segment segment{0, 0, slab_channels(slab).size()};
+      multiply_points(worker,
+                      {.a = inputs + first * input_pitch,
+                       .b = weights,
+                       .c = outputs + first * panels.width,
+                       .rows = rows,
+                       .vectors = vectors(panel),
+                       .a_row = input_pitch,
+                       .a_step = 1,
+                       .b_step = panels.width,
+                       .c_row = panels.width,
+                       .segments = &segment,
+                       .segment_count = 1,
+                       .accumulate = slab > 0},
+                      {input_point, weight_point, output_point,
+                       far_inputs_ ? rows * input_pitch : 0, segment.depth * panels.width});
     }
     bool finite = true;
     for (const TiledBlock& block : blocks)
@@ -152,6 +162,7 @@ class Forward : public Domain {
     return finite;
   }
 
+  bool far_inputs_ = inputs_size() * 4 > 256 * kKiB;
   Index splits_;  // of a shared batch, when there are more workers than panels
   Slot<float> weights_, inputs_, outputs_;
 };

@@ -43,17 +43,17 @@ class WeightGrad : public Domain {
         pieces * points * stages *
         product_cycles(kernels, static_cast<double>(conv.in_channels) / ins.count, panels.width,
                        rows / stages, 1);
-    const double reads = 0.25 * panels.count * (input_bytes + slabs() * grad_bytes) * tiles +
-                         0.5 * weight_bytes * (shares_weights ? far : near);
+    const double reads = 0.14 * panels.count * (input_bytes + slabs() * grad_bytes) * tiles +
+                         0.48 * weight_bytes * (shares_weights ? far : near);
     const double entering = input_cycles() + output_cycles() +
-                            batches() * (input_bytes + panels.count * grad_bytes) * tiles;
+                            1.4 * batches() * (input_bytes + panels.count * grad_bytes) * tiles;
     const double leaving = weight_transform_cycles() + weight_bytes * near;
     const double groups = conv.groups;
     cycles =
         shares_weights
             ? elapsed(groups * (entering + batches() * (products + reads)) * sums_.imbalance(),
                       workers, workers) +
-                  elapsed(groups * (leaving + 2 * sums_.splits() * weight_bytes * (far + 0.02)),
+                  elapsed(groups * (leaving + 1.5 * sums_.splits() * weight_bytes * (far + 0.02)),
                           groups * pieces, workers)
             : groups * batches() *
                   (elapsed(entering / batches(), blocks_per_batch * (ins.count + panels.count),
@@ -72,9 +72,12 @@ class WeightGrad : public Domain {
   void share_weights(const Buffers& buffers, const Launch& launch,
                      std::atomic<bool>& finite) const {
     const auto add = [&](Index group, Index number, float* sums, int index) {
-      const Worker worker{buffers, launch, index};
+      Lookahead later = new_lookahead(launch, index);
+      const Worker worker{buffers, launch, index, later};
       const Batch tiles = batch(number);
       if (tiles.rows == 0) return;
+      anticipate_batch(worker, group, number + 1);
+      later.spread_over(tiles.rows * tile_work());
       float *const inputs = at(inputs_, worker), *const grads = at(grads_, worker);
       for (Index chunk = 0; chunk < ins.count; ++chunk) {
         for (const TiledBlock& block : tiles.blocks)
@@ -84,13 +87,14 @@ class WeightGrad : public Domain {
         for (const TiledBlock& block : tiles.blocks)
           transform_grads(worker, block, group, panel, grads);
         for (Index slab = 0; slab < slabs(); ++slab, sums += weights_size()) {
-          multiply(inputs, grads, tiles.rows, panel, slab, sums, true);
+          multiply(worker, inputs, grads, tiles.rows, panel, slab, sums);
         }
       }
     };
     sums_.run(kernels, workspace, launch, add,
               [&](Index group, Index piece, float* sums, int index) {
-                if (!write_weight_grad({buffers, launch, index}, group, piece / slabs(),
+                Lookahead nothing;
+                if (!write_weight_grad({buffers, launch, index, nothing}, group, piece / slabs(),
                                        piece % slabs(), sums)) {
                   finite = false;
                 }
@@ -104,21 +108,13 @@ class WeightGrad : public Domain {
     for (Index round = 0; round < conv.groups * batches(); ++round) {
       const Index group = round / batches(), number = round % batches();
       const Batch tiles = batch(number);
-      const auto blocks = static_cast<Index>(tiles.blocks.size());
-      for_each_task(
-          launch, workers, (ins.count + panels.count) * blocks, [&](Index task, int index) {
-            const Worker worker{buffers, launch, index};
-            const TiledBlock& block = tiles.blocks[task % blocks];
-            const Index chunk = task / blocks, panel = chunk - ins.count;
-            panel < 0
-                ? transform_inputs(worker, block, group, chunk, inputs)
-                : transform_grads(worker, block, group, panel, grads + panel * outputs_size());
-          });
+      transform_shared(launch, buffers, tiles, group, inputs, grads);
       for_each_task(launch, workers, panels.count * slabs(), [&](Index task, int index) {
-        const Worker worker{buffers, launch, index};
+        Lookahead nothing;
+        const Worker worker{buffers, launch, index, nothing};
         const Index slab = task / panels.count, panel = task % panels.count;
         float* const sums = at(weights_, worker);
-        multiply(inputs, grads + panel * outputs_size(), tiles.rows, panel, slab, sums, false);
+        multiply(worker, inputs, grads + panel * outputs_size(), tiles.rows, panel, slab, sums);
         float* const totals =
             batches() > 1 ? at(totals_, worker) + task * slab_taps_size() : nullptr;
         if (totals && number == 0) kernels.zero(totals, 1, 0, slab_taps_size());
@@ -129,30 +125,24 @@ class WeightGrad : public Domain {
     }
   }
 
-  void multiply(const float* inputs, const float* grads, Index rows, Index panel, Index slab,
-                float* sums, bool accumulate) const {
-    const Chunks stages(std::max<Index>(rows, 1), kSlabDepth, 1);
-    for (Index p = 0; p < points; ++p) {
-      for (Index stage = 0; stage < stages.count; ++stage) {
-        const Index first = stages[stage].begin, depth = std::min(rows, stages[stage].end) - first;
-        const Segment segment{first * input_pitch, first * panels.width, depth};
-        const Index next = stage + 1 < stages.count ? (first + depth) * panels.width : output_point;
-        kernels.plain.multiply({.a = inputs + (slab * points + p) * input_point,
-                                .b = grads + p * output_point,
-                                .c = sums + p * weight_point,
-                                .rows = slab_channels(slab).size(),
-                                .vectors = vectors(panel),
-                                .a_row = 1,
-                                .a_step = input_pitch,
-                                .b_step = panels.width,
-                                .c_row = panels.width,
-                                .segments = &segment,
-                                .segment_count = 1,
-                                .accumulate = accumulate || stage > 0,
-                                .upcoming = grads + p * output_point + next,
-                                .upcoming_bytes = stages.width * panels.width * 4});
-      }
-    }
+  void multiply(const Worker& worker, const float* inputs, const float* grads, Index rows,
+                Index panel, Index slab, float* sums) const {
+    const Segment segment{0, 0, rows};
+    multiply_points(
+        worker,
+        {.a = inputs + slab * points * input_point,
+         .b = grads,
+         .c = sums,
+         .rows = slab_channels(slab).size(),
+         .vectors = vectors(panel),
+         .a_row = 1,
+         .a_step = input_pitch,
+         .b_step = panels.width,
+         .c_row = panels.width,
+         .segments = &segment,
+         .segment_count = 1,
+         .accumulate = sharing == Sharing::weights},
+        {input_point, output_point, weight_point, rows * input_pitch, rows * panels.width});
   }
 
   Slot<float> inputs_, grads_, weights_, totals_;
