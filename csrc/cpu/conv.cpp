@@ -100,6 +100,25 @@ double Conv::live_share(int a) const {
   return live / ceil_div(axis.taps, step) / axis.output;
 }
 
+bool Conv::addresses_in_place() const {
+  double reach = 0;
+  for (int a = 0; a < kAxes; ++a) {
+    const Axis& axis = axes[a];
+    const double cells = (axis.taps + 1.0) * axis.dilation + std::abs(axis.pad) +
+                         (2.0 * axis.output + axis.dilation) * axis.stride;
+    reach += cells * std::max(input.spatial[a], output.spatial[a]);
+  }
+  return holds_vectors(input) && reach < 0x1p40;
+}
+
+bool Conv::side_lies_as_output() const {
+  bool same = side.channel == output.channel && (batch == 1 || side.batch == output.batch);
+  for (int a = 0; a < kAxes; ++a) {
+    same &= axes[a].output == 1 || side.spatial[a] == output.spatial[a];
+  }
+  return same;
+}
+
 std::optional<Conv> as_words(const Conv& conv, Strides Conv::* tensor, int channels) {
   Conv words = conv;
   Strides& strides = words.*tensor;

@@ -22,6 +22,14 @@ struct Conv : ConvProblem {
   double live_share(int axis) const;
   double live_share() const { return live_share(0) * live_share(1) * live_share(2); }
   double outputs() const { return static_cast<double>(batch) * output_cells(); }
+
+  // Whether kernels can take vectors of channels from a tensor as it is.
+  bool holds_vectors(const Strides& strides) const {
+    return (dtype == DType::float32 || dtype == DType::float64) && strides.channel == 1;
+  }
+  // Whether that holds for the input, and even the padding's offsets would fit in an Index.
+  bool addresses_in_place() const;
+  bool side_lies_as_output() const;
 };
 
 // `conv` with an input or a weight read as 32-bit words of `channels` adjacent input channels each,

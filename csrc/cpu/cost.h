@@ -13,9 +13,9 @@ namespace dilconv::cpu {
 constexpr double kCyclesPerSecond = 3.5e9;
 constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
 constexpr double kCoreCacheBytes = 900 * kKiB;
-constexpr double kSharedCacheBytes = 11 * kMiB;  // what one convolution can count on
-constexpr double kBlockCycles = 1700;            // setting a block up
-constexpr double kForkCycles = 6000;             // one round of tasks on several threads
+constexpr double kSharedCacheBytes = 9 * kMiB;  // what one convolution can count on
+constexpr double kBlockCycles = 1700;           // setting a block up
+constexpr double kForkCycles = 6000;            // one round of tasks on several threads
 
 // The threads worth waking for this many multiply-adds.
 inline int workers_for(const Conv& conv, const Settings& settings) {
@@ -30,7 +30,7 @@ inline double buffer_scale(int workers) { return std::min(1.0, 32.0 / workers); 
 // The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
 inline double cycles_per_byte(double footprint) {
   const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
-  return (1.6 * past(kCoreCacheBytes) + 7.5 * past(kSharedCacheBytes)) / 64;
+  return (3 * past(kCoreCacheBytes) + 10 * past(kSharedCacheBytes)) / 64;
 }
 
 // Elapsed cycles when `tasks` equal tasks share `cycles` of work.

@@ -8,6 +8,46 @@
 
 namespace dilconv::cpu {
 
+// Whether the Scaling's clamp stands for the activation.
+inline bool clamps(const Conv& conv, const Buffers& buffers) {
+  const Activation activation = conv.epilogue.activation;
+  return !buffers[kPreactivation] &&
+         (activation == Activation::relu || activation == Activation::relu6);
+}
+
+inline bool has_scaling(const Conv& conv, const Buffers& buffers) {
+  return clamps(conv, buffers) || conv.epilogue.conv_scale != 1 || buffers[kBias] ||
+         buffers[kSide] || buffers[kConvScale];
+}
+
+inline bool has_epilogue(const Conv& conv, const Buffers& buffers) {
+  return has_scaling(conv, buffers) || buffers[kPreactivation] ||
+         conv.epilogue.activation != Activation::none;
+}
+
+// Whether the output, and the side input if there is one, are what a Finish takes.
+inline bool can_finish(const Conv& conv, const Buffers& buffers) {
+  return conv.holds_vectors(conv.output) && (!buffers[kSide] || conv.side_lies_as_output());
+}
+
+// Its Scaling and activation suit any tensors.
+template <class Real>
+Finish<Real> finish_of(const Conv& conv, const Buffers& buffers) {
+  constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+  const auto reals = [&](ConvBuffer buffer) { return static_cast<Real*>(buffers[buffer]); };
+  const Epilogue& epilogue = conv.epilogue;
+  const bool clamped = clamps(conv, buffers);
+  return {reals(kOutput),
+          reals(kSide),
+          reals(kPreactivation),
+          {reals(kConvScale), reals(kBias), static_cast<Real>(epilogue.conv_scale),
+           buffers[kSideScale] ? *reals(kSideScale) : static_cast<Real>(epilogue.side_scale),
+           clamped ? 0 : -kInfinity,
+           clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity},
+          clamped ? Activation::none : epilogue.activation,
+          static_cast<Real>(epilogue.negative_slope)};
+}
+
 template <class Real>
 class OutputWriter {
  public:
@@ -15,7 +55,7 @@ class OutputWriter {
   OutputWriter(const Kernels<Real>& kernels, const Conv& conv, const Buffers& buffers,
                const Block& block, Real* spare, bool repairs = false)
       : kernels_(kernels),
-        epilogue_(conv.epilogue),
+        conv_(conv),
         buffers_(buffers),
         cells_(block.output.cells()),
         output_(Region::output(conv, conv.output, block)),
@@ -28,19 +68,26 @@ class OutputWriter {
     output_.anticipate(lookahead, buffers_[kOutput], channels);
   }
 
+  // The output itself, if sums for whole vectors of `channels` need no write() once they are there.
+  std::optional<Staged<Real>> in_place(Range channels) const {
+    const bool plain = !repairs_ && !has_epilogue(conv_, buffers_);
+    if (!plain || channels.size() % kernels_.lanes != 0) return {};
+    return output_.view<Real>(buffers_[kOutput], channels);
+  }
+
   // Uses up `sums`.
   void write(Range channels, const Staged<Real>& sums, bool integer_sums = false) const {
-    const Activation activation = epilogue_.activation;
-    const bool clamps = !buffers_[kPreactivation] &&
-                        (activation == Activation::relu || activation == Activation::relu6);
-    if (clamps || integer_sums || epilogue_.conv_scale != 1 || buffers_[kBias] || buffers_[kSide] ||
-        buffers_[kConvScale]) {
-      scale_and_add(channels, sums, integer_sums, clamps ? activation : Activation::none);
+    const Finish<Real> finish = finish_of<Real>(conv_, buffers_);
+    if (!sums.planar && !repairs_ && has_epilogue(conv_, buffers_) && can_finish(conv_, buffers_)) {
+      return output_.finish(kernels_, finish, channels, sums);
+    }
+    if (integer_sums || has_scaling(conv_, buffers_)) {
+      scale_and_add(channels, sums, integer_sums, finish.scaling);
     }
     if (buffers_[kPreactivation]) store(buffers_[kPreactivation], channels, sums);
-    if (!clamps && activation != Activation::none) {
+    if (finish.activation != Activation::none) {
       for (Index c = 0; c < channels.size(); c += sums.slice) {
-        kernels_.activate(activation, epilogue_.negative_slope, sums.at(0, c),
+        kernels_.activate(finish.activation, finish.slope, sums.at(0, c),
                           sums.pitch * (sums.planar ? channels.size() : cells_));
       }
     }
@@ -63,31 +110,21 @@ class OutputWriter {
 
  private:
   void scale_and_add(Range channels, const Staged<Real>& sums, bool integer_sums,
-                     Activation clamp) const {
-    constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+                     const Scaling<Real>& scaling) const {
     const Staged<Real> side = sums.moved_to(spare_);
     if (buffers_[kSide]) side_.load(kernels_, buffers_[kSide], channels, side);
     for (Index c = 0; c < channels.size(); c += sums.slice) {
-      const auto per_channel = [&](ConvBuffer buffer) {
-        const auto* values = static_cast<const Real*>(buffers_[buffer]);
-        return values ? values + channels.begin + c : nullptr;
-      };
       const Index count = std::min(sums.slice, channels.size() - c);
-      const auto* side_scale = static_cast<const Real*>(buffers_[kSideScale]);
       kernels_.affine({
           .values = sums.at(0, c),
           .side = buffers_[kSide] ? side.at(0, c) : nullptr,
           .rows = sums.planar ? count : cells_,
           .columns = sums.planar ? cells_ : count,
           .pitch = sums.pitch,
+          .first_channel = channels.begin + c,
           .channel_per_row = sums.planar,
           .integer_values = integer_sums,
-          .scales = per_channel(kConvScale),
-          .bias = per_channel(kBias),
-          .scale = static_cast<Real>(epilogue_.conv_scale),
-          .side_scale = side_scale ? *side_scale : static_cast<Real>(epilogue_.side_scale),
-          .lowest = clamp == Activation::none ? -kInfinity : 0,
-          .highest = clamp == Activation::relu6 ? 6 : kInfinity,
+          .scaling = scaling,
       });
     }
   }
@@ -104,7 +141,7 @@ class OutputWriter {
   }
 
   const Kernels<Real>& kernels_;
-  const Epilogue& epilogue_;
+  const Conv& conv_;
   const Buffers& buffers_;
   Index cells_;
   Region output_, side_;

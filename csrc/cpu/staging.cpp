@@ -127,6 +127,7 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
     });
   }
   if (zeros == Zeros::all) zero_until(box.cells());
+  viewable_ = conv.holds_vectors(strides) && runs_.size() == 1 && runs_[0].count == box.cells();
 }
 
 void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels) const {
@@ -214,6 +215,36 @@ void Region::store(const Kernels<Real>& kernels, void* tensor, Range channels,
                    const Staged<Real>& staged) const {
   for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
                  kernels.store[static_cast<int>(dtype_)]);
+}
+
+template <class Real>
+void StagedWeights<Real>::anticipate(Lookahead& lookahead, const Conv& conv,
+                                     const void* weight) const {
+  const Index bytes = element_size(conv.dtype);
+  Index first = offset;
+  std::array<Dimension, kAxes + 2> dimensions{
+      {{lanes, lane_stride, 0}, {inputs, conv.weight.channel, 0}}};
+  for (int a = 0; a < kAxes; ++a) {
+    const Index stride = conv.weight.spatial[a];
+    dimensions[a + 2] = {taps[a].size(), std::abs(stride), 0};
+    first += (stride < 0 ? taps[a].end - 1 : taps[a].begin) * stride;
+  }
+  std::ranges::sort(dimensions, {}, &Dimension::stride);
+  // Near dimensions join into one stretch. Usual layouts leave at most two others.
+  Index stretch = 1;
+  Dimension apart[2] = {{1, 0, 0}, {1, 0, 0}}, *next = apart;
+  for (const Dimension& dimension : dimensions) {
+    if (dimension.count == 1) continue;
+    if (dimension.stride <= stretch + 64 / bytes) {
+      stretch += (dimension.count - 1) * dimension.stride;
+    } else if (next != std::end(apart)) {
+      *next++ = dimension;
+    }
+  }
+  for (Index i = 0; i < apart[1].count; ++i) {
+    lookahead.add(as_bytes(weight) + (first + i * apart[1].stride) * bytes, stretch * bytes,
+                  apart[0].count, apart[0].stride * bytes);
+  }
 }
 
 template <class Real>

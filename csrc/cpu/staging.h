@@ -1,5 +1,5 @@
-// Copies between tensors and the cache-sized buffers that kernels work on. This is the only place
-// that knows a tensor's strides and stored type, so every algorithm takes all of them.
+// Copies between tensors and the cache-sized buffers that kernels work on. It hides a tensor's
+// strides and stored type, so every algorithm takes all of them.
 #pragma once
 
 #include <vector>
@@ -34,6 +34,12 @@ inline bool is_planar(const Strides& strides) {
   return !strides.quads && strides.spatial[2] != 0 && strides.spatial[2] < strides.channel;
 }
 
+// Whether `channels` of each cell stay in cache as well as a copy would. Cells a large power of two
+// apart compete for a small share of the sets.
+inline bool spreads(const Strides& strides, Index channels) {
+  return (strides.spatial[2] & -strides.spatial[2]) <= 2 * channels;
+}
+
 // The cells outside the tensor that a load zeroes. It leaves the others undefined.
 enum class Zeros { none, in_live_rows, all };
 
@@ -54,6 +60,34 @@ class Region {
   void load(const Kernels<Real>&, const void* tensor, Range channels, const Staged<Real>&) const;
   template <class Real>
   void store(const Kernels<Real>&, void* tensor, Range channels, const Staged<Real>&) const;
+
+  // The tensor itself in place of a copy, if it is laid out as one. Its channels are not padded.
+  template <class Real>
+  std::optional<Staged<Real>> view(void* tensor, Range channels) const {
+    if (!viewable_) return {};
+    return Staged<Real>{static_cast<Real*>(tensor) + runs_[0].offset + channels.begin, step_};
+  }
+  // The view, if one is wanted and there is one, or else `staged`, loaded.
+  template <class Real>
+  Staged<Real> fetch(const Kernels<Real>& kernels, void* tensor, Range channels,
+                     const Staged<Real>& staged, bool wants_view) const {
+    if (wants_view && viewable_) return *view<Real>(tensor, channels);
+    load(kernels, tensor, channels, staged);
+    return staged;
+  }
+
+  // A store through the epilogue. `sums` is not planar.
+  template <class Real>
+  void finish(const Kernels<Real>& kernels, const Finish<Real>& finish, Range channels,
+              const Staged<Real>& sums) const {
+    for (const Run& run : runs_) {
+      for (Index c = 0; c < channels.size(); c += sums.slice) {
+        const Index first = channels.begin + c;
+        kernels.finish(finish, sums.at(run.cell, c), sums.pitch, {run.offset, step_, run.count},
+                       {first, std::min(channels.end, first + sums.slice)});
+      }
+    }
+  }
 
   // Lists the memory that a load or store will touch, unless the tensor is small enough to be near.
   void anticipate(Lookahead& lookahead, const void* tensor, Range channels) const;
@@ -89,7 +123,7 @@ class Region {
 
   DType dtype_{};
   Strides strides_;
-  bool far_ = false;
+  bool far_ = false, viewable_ = false;
 
   Index step_ = 0;  // elements between the cells of a run
   std::vector<Run> runs_;
@@ -122,6 +156,7 @@ struct StagedWeights {
             {tap_pitch * axes[2].taps * axes[1].taps, tap_pitch * axes[2].taps, tap_pitch}};
   }
 
+  void anticipate(Lookahead&, const Conv&, const void* weight) const;
   void load(const Kernels<Real>&, const Conv&, const void* weight) const;
   void store(const Kernels<Real>&, const Conv&, void* weight) const;
 };

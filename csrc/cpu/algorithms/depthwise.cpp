@@ -1,8 +1,9 @@
 // Depthwise convolution: one input and one output channel per group, with vectors across groups.
 //
-// Both tensors are staged as [vector of channels][cell], and weights as [vector][tap]. A task takes
-// one vector of a channels-first tensor, which staging transposes, and several of a channels-last
-// one, whose cells then arrive as whole stretches of memory.
+// Weights are staged as [vector of channels][tap]. Tensors that already hold such vectors are used
+// in place; others are staged as [vector][cell]. A task takes one vector of a channels-first
+// tensor, which staging transposes, and several of a channels-last one, whose cells are then whole
+// stretches of memory.
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/live_taps.h"
 #include "cpu/output_writer.h"
@@ -12,6 +13,29 @@ namespace dilconv::cpu {
 namespace {
 
 constexpr Index kMostTaps = 4096;
+constexpr Index kWidestTask = 256;
+constexpr double kMostOutputs = 4096;  // of a block, whose weight gradient is summed in floats
+
+// Where a Box's cells lie: in a tensor with these strides or, with none, staged a vector apart.
+struct Placement {
+  const Box& box;
+  const Strides* strides;
+  Index lanes;
+
+  Index offset(int axis, Index slot) const {
+    return strides ? box.axes[axis].at(slot) * strides->spatial[axis]
+                   : slot * box.stride(axis) * lanes;
+  }
+  Index step(int axis, Index slots) const { return offset(axis, slots) - offset(axis, 0); }
+  Index sample(Index n) const {
+    return strides ? (box.batch.begin + n) * strides->batch : box.cell(n, 0, 0, 0) * lanes;
+  }
+};
+
+// One output position of an outer axis: its offsets, the input's at its first live tap.
+struct Line {
+  Index input, output, first_tap, taps;
+};
 
 template <class Real>
 class Depthwise : public Driver<Real> {
@@ -21,21 +45,23 @@ class Depthwise : public Driver<Real> {
  public:
   using Base::workspace;
 
-  Depthwise(const Conv& problem, const Settings& settings, Index channels)
-      : Base(problem, settings) {
+  Depthwise(const Conv& problem, const Settings& settings, Index channels, bool in_place)
+      : Base(problem, settings), in_place_(in_place) {
     const bool planar = is_planar(conv.input) && is_planar(conv.output);
     chunks_ = Chunks(conv.groups, channels, kernels.lanes);
     const Index width = chunks_.width;
     const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
-    blocking = Blocking(conv, {.inputs = room(512 * kKiB, width),
-                               .outputs = std::min(room(192 * kKiB, width), share),
-                               .row_jump = 2,
-                               .run_overhead = planar ? 16.0 : 4.0});
+    blocking = Blocking(
+        conv, {.inputs = in_place ? 0x1p40 : room(512 * kKiB, width),
+               .outputs = std::min(in_place ? kMostOutputs : room(192 * kKiB, width), share),
+               .row_jump = 2,
+               .run_overhead = planar ? 16.0 : 4.0});
     input_slice_ = spread_pitch<Real>(blocking.input_cells() * kernels.lanes);
     output_slice_ = spread_pitch<Real>(blocking.output_cells() * kernels.lanes);
     const Index vectors = width / kernels.lanes;
-    inputs_ = workspace.template per_worker<Real>(vectors * input_slice_);
-    outputs_ = workspace.template per_worker<Real>(vectors * output_slice_);
+    const Index staged_vectors = in_place ? 0 : vectors;
+    inputs_ = workspace.template per_worker<Real>(staged_vectors * input_slice_);
+    outputs_ = workspace.template per_worker<Real>(staged_vectors * output_slice_);
 
     const Block block = blocking.block(0);
     const double row = block.outputs[2], rows = conv.outputs() / row;
@@ -45,8 +71,12 @@ class Depthwise : public Driver<Real> {
     const double taps = conv.axes[2].taps, residues = block.tap_slots(2);
     double tiles = std::ceil(row / kDepthwiseCells);
     double row_cycles = tiles * (3 + 7 * taps * std::min(1.0, conv.live_share(2) + 4 / row));
-    form_ = block.jumps[2] == 1 ? kAdjacent : kAlternate;
-    if (form_ == kAdjacent && (taps == 3 || taps == 5 || taps == 7)) {
+    // Neighbouring slots must be evenly spaced, which in a tensor they may not be.
+    const Lattice& slots = block.output.axes[2];
+    if (in_place && residues > 1 && residues < slots.outer_step && slots.outer_count > 1) {
+      row_cycles = HUGE_VAL;
+    }
+    if (block.jumps[2] == 1 && (taps == 3 || taps == 5 || taps == 7)) {
       const double sliding_tiles = residues * std::ceil(row / residues / kDepthwiseCells);
       const double sliding_cycles =
           sliding_tiles * (3 + taps * std::max(row / sliding_tiles / 2, 3.0));
@@ -56,17 +86,17 @@ class Depthwise : public Driver<Real> {
         row_cycles = sliding_cycles;
       }
     }
+    const Index most = chunks_[0].size();
+    const double copying =
+        copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), most, false) +
+        copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), most, false);
     const double work =
         chunks_.count * (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
-                         copy_cycles(kernels, conv, conv.input, blocking.input_traffic(),
-                                     chunks_[0].size(), false) +
-                         copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
-                                     chunks_[0].size(), false) +
-                         blocking.count() * kBlockCycles);
+                         (in_place ? 0.4 : 1) * copying + blocking.count() * kBlockCycles);
     const int workers = workspace.workers();
     if (conv.pass == Pass::forward) {
       weights_ = workspace.template per_worker<Real>(conv.taps() * width);
-      spare_ = workspace.template per_worker<Real>(vectors * output_slice_);
+      spare_ = workspace.template per_worker<Real>(staged_vectors * output_slice_);
       this->cycles = elapsed(work, chunks_.count * blocking.count(), workers);
     } else {
       sums_ = SplitSums<Real>({chunks_.count, blocking.count(), 1, conv.taps() * width,
@@ -89,19 +119,18 @@ class Depthwise : public Driver<Real> {
       const Range channels = chunks_[chunk];
       const Block block = blocking.block(index);
       if (block.empty()) return;
-      const OutputWriter<Real> writer(kernels, conv, buffers, block,
-                                      workspace.at(spare_, launch, worker));
-      Lookahead lookahead = this->new_lookahead(launch, worker);
-      writer.anticipate(lookahead, channels);
-
-      this->anticipate(lookahead, buffers, next_index, chunks_[next_chunk]);
       Real* const weights = workspace.at(weights_, launch, worker);
       for (Index c = 0; c < channels.size(); c += kernels.lanes) {
         weights_of(channels, c, weights).load(kernels, conv, buffers[kWeight]);
       }
-      const Staged<Real> sums = staged(outputs_, output_slice_, launch, worker);
-      sweep(buffers, launch, worker, block, channels, weights, sums, lookahead);
-      writer.write(channels, sums);
+      Lookahead lookahead = this->new_lookahead(launch, worker);
+      if (in_place_) return sweep(buffers, launch, worker, block, channels, weights, lookahead);
+      const OutputWriter<Real> writer(kernels, conv, buffers, block,
+                                      workspace.at(spare_, launch, worker));
+      writer.anticipate(lookahead, channels);
+      this->anticipate(lookahead, buffers, next_index, chunks_[next_chunk]);
+      sweep(buffers, launch, worker, block, channels, weights, lookahead);
+      writer.write(channels, staged(outputs_, output_slice_, launch, worker));
     });
   }
 
@@ -111,14 +140,16 @@ class Depthwise : public Driver<Real> {
         [&](Index chunk, Index index, Real* sums, int worker) {
           const Block block = blocking.block(index);
           if (block.empty()) return;
-          const Staged<Real> grads = staged(outputs_, output_slice_, launch, worker);
-          Region::output(conv, conv.output, block)
-              .load(kernels, buffers[kOutput], chunks_[chunk], grads);
           Lookahead lookahead = this->new_lookahead(launch, worker);
-          const bool last = index + 1 == blocking.count() && chunk + 1 < chunks_.count;
-          this->anticipate(lookahead, buffers, last ? 0 : index + 1, chunks_[chunk + last],
-                           chunks_[chunk + last]);
-          sweep(buffers, launch, worker, block, chunks_[chunk], sums, grads, lookahead);
+          if (!in_place_) {
+            Region::output(conv, conv.output, block)
+                .load(kernels, buffers[kOutput], chunks_[chunk],
+                      staged(outputs_, output_slice_, launch, worker));
+            const bool last = index + 1 == blocking.count() && chunk + 1 < chunks_.count;
+            this->anticipate(lookahead, buffers, last ? 0 : index + 1, chunks_[chunk + last],
+                             chunks_[chunk + last]);
+          }
+          sweep(buffers, launch, worker, block, chunks_[chunk], sums, lookahead);
         },
         [&](Index chunk, Index, Real* sums, int) {
           for (Index c = 0; c < chunks_[chunk].size(); c += kernels.lanes) {
@@ -131,82 +162,132 @@ class Depthwise : public Driver<Real> {
     return {workspace.at(slot, launch, worker), kernels.lanes, false, kernels.lanes, slice_stride};
   }
 
-  // The vector that starts `c` channels into `channels`.
+  // The vector that starts `c` channels into `channels` or, in place, that ends with them.
   StagedWeights<Real> weights_of(Range channels, Index c, Real* data) const {
-    auto part = StagedWeights<Real>::of(conv, channels.begin + c, {0, 1}, {0, 1},
-                                        data + c * conv.taps(), 0, kernels.lanes);
-    part.lanes = std::min<Index>(kernels.lanes, channels.size() - c);
+    const Index first =
+        in_place_ ? std::min(channels.begin + c, channels.end - kernels.lanes) : channels.begin + c;
+    auto part = StagedWeights<Real>::of(conv, first, {0, 1}, {0, 1}, data + c * conv.taps(), 0,
+                                        kernels.lanes);
+    part.lanes = std::min<Index>(kernels.lanes, channels.end - first);
     part.lane_stride = conv.weight_group;
     return part;
   }
 
-  std::vector<DepthwiseTile> tiles_of(const Block& block) const {
+  std::vector<DepthwiseTile> tiles_of(const Block& block, const Placement& input,
+                                      const Placement& output) const {
     std::vector<DepthwiseTile> tiles;
-    if (form_ < kSliding3) {
-      for (const Span& tile : row_tiles(conv, block, kDepthwiseCells, 1))
-        tiles.push_back({tile.slots.begin, tile.slots.size(), tile.taps});
+    if (form_ == kNeighbours) {
+      for (const auto& [slots, taps] : row_tiles(conv, block, kDepthwiseCells, 1)) {
+        tiles.push_back({input.offset(2, slots.begin * block.jumps[2]),
+                         output.offset(2, slots.begin), slots, taps});
+      }
       return tiles;
     }
+    const Axis& axis = conv.axes[2];
+    const Lattice& inputs = block.input.axes[2];
     const Index residues = block.tap_slots(2);
     for (Index residue = 0; residue < std::min(residues, block.outputs[2]); ++residue) {
       const Chunks steps(ceil_div(block.outputs[2] - residue, residues), kDepthwiseCells, 1);
-      for (Index t = 0; t < steps.count; ++t)
-        tiles.push_back({residue + steps[t].begin * residues, steps[t].size(), {}});
+      const Range inside =
+          steps_inside(inputs.at(residue), axis.dilation, inputs.outer_count, axis.input);
+      for (Index t = 0; t < steps.count; ++t) {
+        const Range some = steps[t];
+        const Index slot = residue + some.begin * residues, loads = some.size() + axis.taps - 1;
+        const Index first = std::clamp<Index>(inside.begin - some.begin, 0, loads);
+        tiles.push_back({input.offset(2, slot),
+                         output.offset(2, slot),
+                         some,
+                         {first, std::clamp(inside.end - some.begin, first, loads)}});
+      }
     }
     return tiles;
   }
 
-  // Stages the block's inputs and runs a row kernel over all its rows.
+  // The block's outputs along an outer axis, a sub-grid at a time, since its lines share inputs.
+  std::vector<Line> lines_of(const Block& block, int axis, const Placement& input,
+                             const Placement& output) const {
+    const std::vector<Span> spans = live_spans(conv, block, axis);
+    const Index residues = block.tap_slots(axis);
+    std::vector<Line> lines;
+    lines.reserve(block.outputs[axis]);
+    for (Index residue = 0; residue < residues; ++residue) {
+      auto span = spans.begin();
+      for (Index slot = residue; slot < block.outputs[axis]; slot += residues) {
+        while (span->slots.end <= slot) ++span;
+        const Index first = span->taps.empty() ? 0 : span->taps.begin;
+        lines.push_back({input.offset(axis, block.input_slot(axis, slot) + first * residues),
+                         output.offset(axis, slot), first, span->taps.size()});
+      }
+    }
+    return lines;
+  }
+
+  // Runs a row kernel over all the block's rows, having staged its inputs if they need it.
   void sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
-             Range channels, Real* weights, const Staged<Real>& outputs,
-             Lookahead& lookahead) const {
-    const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
-    Region::input(conv, block, Zeros::in_live_rows)
-        .load(kernels, buffers[kInput], channels, inputs);
-    // The row kernels count their work in cells.
-    lookahead.spread_over(block.output.cells() * ceil_div(channels.size(), kernels.lanes));
-    const std::vector<DepthwiseTile> tiles = tiles_of(block);
-    const auto row_kernel = kernels.depthwise[conv.pass == Pass::weight_grad][form_];
-    const std::vector<Span> spans[] = {live_spans(conv, block, 0), live_spans(conv, block, 1)};
-    const Index cell = kernels.lanes;
+             Range channels, Real* weights, Lookahead& lookahead) const {
+    const Index lanes = kernels.lanes;
+    const Placement input{block.input, in_place_ ? &conv.input : nullptr, lanes};
+    const Placement output{block.output, in_place_ ? &conv.output : nullptr, lanes};
+    const std::vector<DepthwiseTile> tiles = tiles_of(block, input, output);
+    const std::vector<Line> lines[] = {lines_of(block, 0, input, output),
+                                       lines_of(block, 1, input, output)};
+    std::vector<Range> live_slots;
+    for (Index t = 0; form_ == kNeighbours && t < conv.axes[2].taps; ++t) {
+      live_slots.push_back(block.live_slots(2, conv.axes[2], t));
+    }
+    const Finish<Real> finish = finish_of<Real>(conv, buffers);
+    const Index apart = form_ == kNeighbours ? 1 : block.tap_slots(2);
     DepthwiseRow<Real> row{};
-    for (Index a = kAxes - 1, step = cell; a >= 0; step *= conv.axes[a--].taps) {
-      row.input_step[a] = block.tap_cells(a) * cell;
+    for (Index a = kAxes - 1, step = lanes; a >= 0; step *= conv.axes[a--].taps) {
+      row.input_step[a] = input.step(a, block.tap_slots(a));
       row.weight_step[a] = step;
     }
+    row.input_cell = input.step(2, apart * block.jumps[2]);
+    row.output_cell = output.step(2, apart);
+    row.channels = in_place_ ? channels : Range{0, lanes};
+    row.weight_vector = conv.taps() * lanes;
     row.tiles = tiles.data();
     row.tile_count = tiles.size();
+    row.live_slots = live_slots.data();
+    row.finish = in_place_ && has_epilogue(conv, buffers) ? &finish : nullptr;
     row.lookahead = &lookahead;
+    // The row kernels count their work in cells.
+    lookahead.spread_over(block.output.cells() * ceil_div(channels.size(), lanes));
 
-    const auto run_rows = [&](Index c, Index n, const Span& zs, const Span& ys) {
-      row.outer_taps[0] = zs.taps.size();
-      row.outer_taps[1] = ys.taps.size();
-      const Index z_tap = zs.taps.empty() ? 0 : zs.taps.begin;
-      const Index y_tap = ys.taps.empty() ? 0 : ys.taps.begin;
-      row.weight =
-          weights + c * conv.taps() + z_tap * row.weight_step[0] + y_tap * row.weight_step[1];
-      const Real* const input =
-          inputs.at(0, c) + z_tap * row.input_step[0] + y_tap * row.input_step[1];
-      Real* const output = outputs.at(0, c);
-      for (Index z = zs.slots.begin; z < zs.slots.end; ++z) {
-        for (Index y = ys.slots.begin; y < ys.slots.end; ++y) {
-          row.input =
-              input + block.input.cell(n, block.input_slot(0, z), block.input_slot(1, y), 0) * cell;
-          row.output = output + block.output.cell(n, z, y, 0) * cell;
-          row_kernel(row);
+    const auto row_kernel = kernels.depthwise[conv.pass == Pass::weight_grad][form_];
+    const auto run_rows = [&](const Real* inputs, Real* outputs, Real* taps) {
+      for (Index n = 0; n < block.output.batch.size(); ++n) {
+        for (const Line& z : lines[0]) {
+          for (const Line& y : lines[1]) {
+            const Line& next = &y == &lines[1].back() ? y : (&y)[1];
+            row.outer_taps[0] = z.taps;
+            row.outer_taps[1] = y.taps;
+            row.weight = taps + z.first_tap * row.weight_step[0] + y.first_tap * row.weight_step[1];
+            row.input = inputs + (input.sample(n) + z.input + y.input);
+            row.output = outputs + (output.sample(n) + z.output + y.output);
+            // Of the next row's inputs, only those of its last outer tap are new.
+            row.next_input = next.input - y.input + (z.taps - 1) * row.input_step[0] +
+                             (next.taps - 1) * row.input_step[1];
+            row.next_output = in_place_ ? next.output - y.output : 0;
+            row_kernel(row);
+          }
         }
       }
     };
-    for (Index c = 0; c < channels.size(); c += cell) {
-      for (Index n = 0; n < block.output.batch.size(); ++n) {
-        for (const Span& zs : spans[0]) {
-          for (const Span& ys : spans[1]) run_rows(c, n, zs, ys);
-        }
-      }
+    if (in_place_) {
+      return run_rows(static_cast<const Real*>(buffers[kInput]),
+                      static_cast<Real*>(buffers[kOutput]), weights);
+    }
+    const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
+    const Staged<Real> outputs = staged(outputs_, output_slice_, launch, worker);
+    Region::input(conv, block, Zeros::none).load(kernels, buffers[kInput], channels, inputs);
+    for (Index c = 0; c < channels.size(); c += lanes) {
+      run_rows(inputs.at(0, c), outputs.at(0, c), weights + c * conv.taps());
     }
   }
 
-  DepthwiseForm form_;
+  bool in_place_;
+  DepthwiseForm form_ = kNeighbours;
   Chunks chunks_;
   Index input_slice_, output_slice_;
   Slot<Real> inputs_, outputs_, weights_, spare_;
@@ -226,13 +307,26 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
   // Wider tasks read longer stretches of a channels-last tensor, but their blocks are smaller.
   const Index lanes =
       kernels_for<float>(settings.isa).lanes / (conv.dtype == DType::float64 ? 2 : 1);
-
-  Plan best = make_plan<Depthwise>("depthwise", conv, settings, lanes);
-  for (Index width = 2 * lanes; !is_planar(conv.output) && width <= 256; width *= 2) {
-    Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width);
-    if (wider.cost < best.cost) best = std::move(wider);
+  Plan staged = make_plan<Depthwise>("depthwise", conv, settings, lanes, false);
+  for (Index width = 2 * lanes; !is_planar(conv.output) && width <= kWidestTask; width *= 2) {
+    Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width, false);
+    if (wider.cost < staged.cost) staged = std::move(wider);
   }
-  return {best};
+  const Chunks chunks(conv.groups, kWidestTask, lanes);
+  if (!conv.addresses_in_place() || !conv.holds_vectors(conv.output) ||
+      chunks[chunks.count - 1].size() < lanes) {
+    return {staged};
+  }
+  Plan in_place = make_plan<Depthwise>("depthwise", conv, settings, chunks.width, true);
+  if (!std::isfinite(in_place.cost)) return {staged};
+  in_place.variant = "in place";
+  in_place.workspace = std::max(in_place.workspace, staged.workspace);
+  in_place.run = [conv, run = std::move(in_place.run), otherwise = staged.run](
+                     const Buffers& buffers, const Launch& launch) {
+    (can_finish(conv, buffers) ? run : otherwise)(buffers, launch);
+  };
+  if (staged.cost < in_place.cost) return {staged, in_place};
+  return {in_place, staged};
 }
 
 }  // namespace dilconv::cpu

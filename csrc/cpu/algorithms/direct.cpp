@@ -48,6 +48,10 @@ void classify(const Conv& conv, const Block& block, std::vector<OutputClass>& cl
   }
 }
 
+// Packing all weights ahead sends them through memory three times. With few outputs it is cheaper
+// for each task to pack a part just before it uses it.
+enum class Packing { ahead, in_task };
+
 template <class Real>
 class DirectForward : public Driver<Real> {
   using Base = Driver<Real>;
@@ -56,9 +60,10 @@ class DirectForward : public Driver<Real> {
  public:
   using Base::workspace;
 
-  DirectForward(const Conv& problem, const Settings& settings, bool repairs)
+  DirectForward(const Conv& problem, const Settings& settings, Packing packing, bool repairs)
       : Base(problem, settings),
         multiplier_(multiplier_for(kernels, conv.dtype, settings)),
+        packs_ahead_(packing == Packing::ahead),
         repairs_(repairs),
         seen_(multiplier_.channels == 1 ? with_row_taps_as_channels(conv) : conv),
         row_taps_(seen_.in_channels / conv.in_channels),
@@ -71,19 +76,30 @@ class DirectForward : public Driver<Real> {
     ins_ = Chunks(conv.in_channels, (few_taps ? 256 : 64) * per_value, kPackedInputs);
     words_ = ceil_div(ins_[0].size(), multiplier_.channels);
     pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width / per_value);
+    views_input_ = multiplier_.channels == 1 && row_taps_ == 1 && spreads(conv.input, ins_.width);
+    views_output_ = ins_.count == 1 || spreads(conv.output, panels_.width);
     // A task takes several panels, unless that leaves too few tasks of a useful size.
     Index panels = few_taps ? 8 : 4;
     const auto tasks_per_block = [&] { return conv.groups * ceil_div(panels_.count, panels); };
     while (panels > 1 && this->share_of_outputs(tasks_per_block()) < kFewestOutputs) panels /= 2;
+    const double sums_bytes = (packs_ahead_ ? 384 : 512) * kKiB;
+    while (!packs_ahead_ && panels > 1 &&
+           room(sums_bytes, panels * panels_.width) < conv.outputs()) {
+      panels /= 2;
+    }
     bundles_ = Chunks(panels_.count, panels, 1);
 
     const Index bundle_width = bundles_.width * panels_.width;
     const double share = std::max(this->share_of_outputs(tasks_per_block()), kFewestOutputs / 2);
-    blocking = Blocking(conv, {room(320 * kKiB, pitch_),
-                               std::min({room(384 * kKiB, bundle_width), share, 1024.0})});
+    // Cells in the padding are never touched, so they take no room in the cache.
+    const double live = conv.live_share();
+    blocking = Blocking(
+        conv, {room(320 * kKiB, pitch_) / std::max(live, 0.4),
+               std::min({room(sums_bytes, bundle_width), share, packs_ahead_ ? 1024.0 : 2048.0})});
     const Index cells = blocking.output_cells();
     const Index parts = conv.groups * panels_.count * ins_.count;
-    packed_ = workspace.template shared<Real>(parts * part_size());
+    packed_ = packs_ahead_ ? workspace.template shared<Real>(parts * part_size())
+                           : workspace.template per_worker<Real>(part_size());
     far_weights_ =
         row_taps_ == 1 && bundles_.width * ins_.count * part_size() * sizeof(Real) > 256 * kKiB;
     if (multiplier_.unsigned_a) {
@@ -96,12 +112,13 @@ class DirectForward : public Driver<Real> {
     sums_ = workspace.template per_worker<Real>(cells * bundle_width);
     spare_ = workspace.template per_worker<Real>(cells * panels_.width);
 
-    const double live = conv.live_share(), taps = conv.taps() * live;
+    const double taps = conv.taps() * live;
     const double blocks = blocking.count(), tasks = blocks * conv.groups * bundles_.count;
+    const double weight_byte = cycles_per_byte(parts * part_size() * sizeof(Real));
     const double products = product_cycles(kernels, conv.outputs() / blocks, panels_.width,
                                            taps * words_, taps / row_taps_) +
-                            taps * words_ * panels_.width * sizeof(Real) *
-                                cycles_per_byte(parts * part_size() * sizeof(Real)) * 0.32;
+                            (packs_ahead_ ? taps : conv.taps()) * words_ * panels_.width *
+                                sizeof(Real) * weight_byte * 0.32;
     const double staging = copy_cycles(kernels, source(), source().input, blocking.input_traffic(),
                                        ins_[0].size() / per_value, false);
     const double storing = copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
@@ -110,13 +127,18 @@ class DirectForward : public Driver<Real> {
         ins_.count * (blocks * panels_.count * products +
                       bundles_.count * staging * (multiplier_.pack_rows ? 1.3 : 1)) +
         panels_.count * storing + bundles_.count * 2.4 * conv.outputs();
-    this->cycles = elapsed(conv.groups * per_group + tasks * kBlockCycles, tasks, workers) +
-                   elapsed(weight_cycles(kernels, conv), parts, workers);
+    const double work = conv.groups * per_group + tasks * kBlockCycles;
+    const double weights = weight_cycles(kernels, conv);
+    this->cycles = packs_ahead_
+                       ? elapsed(work, tasks, workers) +
+                             elapsed(weights + parts * part_size() * sizeof(Real) * weight_byte,
+                                     parts, workers)
+                       : elapsed(work + blocks * weights * 0.6, tasks, workers);
   }
 
   void run(const Buffers& buffers, const Launch& launch) const {
     const int workers = workspace.workers();
-    for_each_task(launch, workers, conv.groups * panels_.count * ins_.count,
+    for_each_task(launch, workers, packs_ahead_ ? conv.groups * panels_.count * ins_.count : 0,
                   [&](Index part, int worker) { pack(buffers, launch, worker, part); });
     for_each_task(launch, workers, conv.groups * bundles_.count * blocking.count(),
                   [&](Index task, int worker) {
@@ -157,10 +179,22 @@ class DirectForward : public Driver<Real> {
     }
   }
 
+  struct Part {
+    Index group;
+    Range outs, ins;
+  };
+  Part locate(Index part) const {
+    return {part / ins_.count / panels_.count, panels_[part / ins_.count % panels_.count],
+            ins_[part % ins_.count]};
+  }
+  Real* packed_part(const Launch& launch, int worker, Index part) const {
+    return workspace.at(packed_, launch, worker) + (packs_ahead_ ? part * part_size() : 0);
+  }
+
   void pack(const Buffers& buffers, const Launch& launch, int worker, Index part) const {
-    const Index group = part / ins_.count / panels_.count, width = panels_.width;
-    const Range outs = panels_[part / ins_.count % panels_.count], ins = ins_[part % ins_.count];
-    Real* const packed = workspace.at(packed_, launch) + part * part_size();
+    const auto [group, outs, ins] = locate(part);
+    const Index width = panels_.width;
+    Real* const packed = packed_part(launch, worker, part);
     const int channels = multiplier_.channels;
     if (channels == 1 || weight_words_) {
       const Conv& stored = weight_words_ ? *weight_words_ : conv;
@@ -244,8 +278,7 @@ class DirectForward : public Driver<Real> {
     classify(seen_, block, classes, rows);
     const Region region =
         Region::input(source(), block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none);
-    const Staged<Real> inputs{workspace.at(inputs_, launch, worker), pitch_};
-    const Real* const packed = workspace.at(packed_, launch);
+    const Staged<Real> staged{workspace.at(inputs_, launch, worker), pitch_};
     const auto channels = [&](Index chunk) {
       const Range ins = shifted(ins_[chunk], group * conv.in_channels);
       return input_words_ ? Range{ins.begin / multiplier_.channels, ins.end / multiplier_.channels}
@@ -263,7 +296,8 @@ class DirectForward : public Driver<Real> {
     for (Index chunk = 0; chunk < ins_.count; ++chunk) {
       const Range ins = ins_[chunk];
       const bool last_chunk = chunk + 1 == ins_.count;
-      region.load(kernels, buffers[kInput], channels(chunk), inputs);
+      const Staged<Real> inputs =
+          region.fetch(kernels, buffers[kInput], channels(chunk), staged, views_input_);
       if (input_words_ ? multiplier_.unsigned_a : multiplier_.channels > 1) {
         region.for_each_run([&](Index cell, Index count) {
           input_words_ ? multiplier_.make_unsigned(inputs.at(cell, 0), count * pitch_)
@@ -284,28 +318,37 @@ class DirectForward : public Driver<Real> {
                                  round_up(ceil_div(all.size(), panels.size()), 32), all.size()),
                     all.begin);
         lookahead.clear();
-        if (far_weights_) anticipate_weights(lookahead, packed + next * part_size(), classes);
+        if (!packs_ahead_) {
+          pack(buffers, launch, worker, part);
+          const auto [_, next_outs, next_ins] = locate(next);
+          StagedWeights<Real>::of(conv, group, next_outs, next_ins, nullptr, 0, 0)
+              .anticipate(lookahead, conv, buffers[kWeight]);
+        } else if (far_weights_) {
+          anticipate_weights(lookahead, packed_part(launch, worker, next), classes);
+        }
         if (last_chunk) writer.anticipate(lookahead, outs(panel));
         if (!some.empty()) {
           (last_chunk ? following : region).anticipate(lookahead, buffers[kInput], some);
         }
+        const auto in_place = views_output_ ? writer.in_place(outs(panel)) : std::nullopt;
+        const Staged<Real> target = in_place.value_or(sums(panel));
         lookahead.spread_over(live_taps * row_taps_ * words_ * vectors);
         for (const OutputClass& outputs : classes) {
-          tap_segments(seen_, block, outputs.taps, pitch_, row_taps_ * tap_pitch(),
+          tap_segments(seen_, block, outputs.taps, inputs.pitch, row_taps_ * tap_pitch(),
                        row_taps_ * ceil_div(ins.size(), multiplier_.channels), segments);
 
           Real offset[kPanelWidth];
           const bool offsets = chunk == 0 && multiplier_.unsigned_a;
           if (offsets) find_offset(launch, part, segments, offset);
           const Product<Real> product{.a = inputs.data,
-                                      .b = packed + part * part_size(),
-                                      .c = sums(panel).data,
+                                      .b = packed_part(launch, worker, part),
+                                      .c = target.data,
                                       .rows = outputs.rows.size(),
                                       .vectors = vectors,
-                                      .a_row = pitch_,
+                                      .a_row = inputs.pitch,
                                       .a_step = 1,
                                       .b_step = panels_.width,
-                                      .c_row = panels_.width,
+                                      .c_row = target.pitch,
                                       .row_pairs = rows.data() + outputs.rows.begin,
                                       .accumulate = chunk > 0,
                                       .start = offsets ? offset : nullptr,
@@ -313,13 +356,14 @@ class DirectForward : public Driver<Real> {
 
           multiply_in_stages(multiplier_, product, segments, kLongestReduction);
         }
-        if (last_chunk) writer.write(outs(panel), sums(panel), multiplier_.integer_sums);
+        if (last_chunk && !in_place)
+          writer.write(outs(panel), sums(panel), multiplier_.integer_sums);
       }
     }
   }
 
   const Multiplier<Real>& multiplier_;
-  bool repairs_, far_weights_;
+  bool packs_ahead_, repairs_, far_weights_, views_input_, views_output_;
   Conv seen_;       // by the products
   Index row_taps_;  // that they take for channels
   std::optional<Conv> input_words_, weight_words_;
@@ -332,11 +376,16 @@ class DirectForward : public Driver<Real> {
 
 std::vector<Plan> plan_direct(const Conv& conv, const Settings& settings) {
   if (conv.pass == Pass::weight_grad) return {plan_direct_weight_grad(conv, settings)};
-  return {make_plan<DirectForward>("direct", conv, settings, false)};
+  std::vector plans{make_plan<DirectForward>("direct", conv, settings, Packing::ahead, false)};
+  if (conv.dtype == DType::int8) return plans;  // its offsets need every part
+  plans.push_back(make_plan<DirectForward>("direct", conv, settings, Packing::in_task, false));
+  plans.back().variant = "packing late";
+  std::ranges::stable_sort(plans, {}, &Plan::cost);
+  return plans;
 }
 
 Plan plan_direct_repair(const Conv& conv, const Settings& settings) {
-  return make_plan<DirectForward>("direct", conv, settings, true);
+  return make_plan<DirectForward>("direct", conv, settings, Packing::ahead, true);
 }
 
 }  // namespace dilconv::cpu

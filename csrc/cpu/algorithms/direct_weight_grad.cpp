@@ -103,16 +103,22 @@ class DirectWeightGrad : public Driver<Real> {
            Real* sums) const {
     const Block block = blocking.block(index);
     if (block.empty()) return;
-    const Index width = panels_.width, input_step = blocking.row_jump() * pitch_;
-    const Staged<Real> inputs{workspace.at(inputs_, launch, worker), pitch_};
-    const Staged<Real> grads{workspace.at(grads_, launch, worker), width, false, width,
-                             block.output.cells() * width};
+    const Index width = panels_.width;
     const Range ins = shifted(part.ins, part.group * conv.in_channels);
     const Range outs = shifted({panels_[part.panels.begin].begin, panels_[part.panels.end - 1].end},
                                part.group * conv.out_channels);
-    Region::input(conv, block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none)
-        .load(kernels, buffers[kInput], ins, inputs);
-    Region::output(conv, conv.output, block).load(kernels, buffers[kOutput], outs, grads);
+    const Staged<Real> inputs =
+        Region::input(conv, block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none)
+            .fetch(kernels, buffers[kInput], ins, {workspace.at(inputs_, launch, worker), pitch_},
+                   row_taps_ == 1 && spreads(conv.input, ins.size()));
+    // One panel at a time has to stay in the nearest cache.
+    const bool views_grads = spreads(conv.output, width / 2) && outs.size() % kernels.lanes == 0;
+    const Staged<Real> grads = Region::output(conv, conv.output, block)
+                                   .fetch(kernels, buffers[kOutput], outs,
+                                          {workspace.at(grads_, launch, worker), width, false,
+                                           width, block.output.cells() * width},
+                                          views_grads);
+    const Index input_step = blocking.row_jump() * inputs.pitch;
     // Dot products take two outputs a word. A staged float is itself such a word, with a zero for
     // partner, so it serves for the last output of an odd stretch.
     if (paired_) {
@@ -129,8 +135,8 @@ class DirectWeightGrad : public Driver<Real> {
                           kernels.lanes / channels);
     for_each_live_stretch(seen_, block, kDepth * channels, [&](Index tap, auto& segments) {
       for (std::size_t s = 0, count = segments.size(); s < count; ++s) {
-        const Segment whole =
-            segments[s] = {segments[s].a * pitch_, segments[s].b * width, segments[s].depth};
+        const Segment whole = segments[s] = {segments[s].a * inputs.pitch,
+                                             segments[s].b * grads.pitch, segments[s].depth};
         if (!paired_) continue;
         segments[s] = {whole.a + input_size_, whole.b + grad_size_, whole.depth / 2};
         const Index last = whole.depth - 1;
@@ -140,13 +146,13 @@ class DirectWeightGrad : public Driver<Real> {
       for (Index p = 0; p < part.panels.size(); ++p) {
         multiplier_.multiply(
             {.a = inputs.data,
-             .b = grads.data + p * grads.slice_stride,
+             .b = grads.at(0, p * width),
              .c = sums + p * panel_size() + tap * row_taps_ * tap_pitch(),
              .rows = row_taps_ * part.ins.size(),
              .vectors = ceil_div(panels_[part.panels.begin + p].size(), kernels.lanes),
              .a_row = 1,
              .a_step = input_step * channels,
-             .b_step = width * channels,
+             .b_step = grads.pitch * channels,
              .c_row = width,
              .segments = segments.data(),
              .segment_count = static_cast<Index>(segments.size()),

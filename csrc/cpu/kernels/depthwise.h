@@ -1,47 +1,45 @@
 // One row of a depthwise convolution, or of its weight gradient.
 //
-// A cell is one vector of channels, and a row's cells are adjacent. A register tile is up to
-// kDepthwiseCells outputs: sums in the forward pass, output gradients in the weight gradient.
-// Padding along the row is staged as zeros.
+// A cell is one vector of channels. A register tile is up to kDepthwiseCells outputs: sums in the
+// forward pass, output gradients in the weight gradient. Inputs in the padding are never read, so
+// the row may lie in a staging buffer or in the tensor itself.
 #pragma once
 
-#include "cpu/simd/convert.h"
+#include "cpu/kernels/epilogue.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
-// One row of taps on neighbouring outputs, with a load for every product.
-template <bool WeightGrad, int Step, int Cells, class Real>
-DILCONV_INLINE void tap_by_tap(Vec<Real> (&cells)[Cells], const Real* inputs, Index tap_step,
-                               Real* weights, Range taps) {
-  constexpr int kCell = kLanes<Real>;
-  for (Index t = taps.begin; t < taps.end; ++t) {
-    const Real* input = inputs + t * tap_step;
-    const Vec<Real> weight = load(weights + t * kCell);
-    Vec<Real> sum{};
-    DILCONV_UNROLL
-    for (int i = 0; i < Cells; ++i) {
-      const Vec<Real> value = load(input + i * Step * kCell);
-      if constexpr (WeightGrad) sum = multiply_add(value, cells[i], sum);
-      if constexpr (!WeightGrad) cells[i] = multiply_add(value, weight, cells[i]);
-    }
-    if constexpr (WeightGrad) store(weights + t * kCell, weight + sum);
+// One tap on neighbouring outputs, with a load for every product. `live` counts from the first.
+template <bool WeightGrad, bool AllLive, int Size, class Real>
+DILCONV_INLINE void one_tap(Vec<Real> (&cells)[Size], const Real* input, Index step, Real* weight,
+                            Range live) {
+  const Vec<Real> before = load(weight);
+  Vec<Real> sum{};
+  DILCONV_UNROLL
+  for (int i = 0; i < Size; ++i, input += step) {
+    if (!AllLive && (i < live.begin || i >= live.end)) continue;
+    if constexpr (WeightGrad) sum = multiply_add(load(input), cells[i], sum);
+    if constexpr (!WeightGrad) cells[i] = multiply_add(load(input), before, cells[i]);
   }
+  if constexpr (WeightGrad) store(weight, before + sum);
 }
 
-// One row of taps on outputs of one sub-grid, where each load serves every tap.
-template <bool WeightGrad, int Taps, int Cells, class Real>
-DILCONV_INLINE void sliding(Vec<Real> (&cells)[Cells], const Real* input, Index tap_step,
-                            Real* weights) {
+// One row of taps on outputs of one sub-grid, where each load serves every tap. `live` has a bit
+// for each load.
+template <bool WeightGrad, int Taps, int Size, class Real>
+DILCONV_INLINE void sliding(Vec<Real> (&cells)[Size], const Real* input, Index step, Real* weights,
+                            unsigned live) {
   constexpr int kCell = kLanes<Real>;
   Vec<Real> taps[Taps];
   DILCONV_UNROLL
   for (int t = 0; t < Taps; ++t) taps[t] = WeightGrad ? Vec<Real>{} : load(weights + t * kCell);
   DILCONV_UNROLL
-  for (int j = 0; j < Cells + Taps - 1; ++j, input += tap_step) {
+  for (int j = 0; j < Size + Taps - 1; ++j, input += step) {
+    if (__builtin_expect(!(live & 1 << j), false)) continue;
     const Vec<Real> value = in_register(load(input));
     DILCONV_UNROLL
     for (int t = 0; t < Taps; ++t) {
-      if (j < t || j - t >= Cells) continue;
+      if (j < t || j - t >= Size) continue;
       if constexpr (WeightGrad) taps[t] = multiply_add(value, cells[j - t], taps[t]);
       if constexpr (!WeightGrad) cells[j - t] = multiply_add(value, taps[t], cells[j - t]);
     }
@@ -52,41 +50,80 @@ DILCONV_INLINE void sliding(Vec<Real> (&cells)[Cells], const Real* input, Index 
   }
 }
 
-template <bool WeightGrad, int Form, int Cells, class Real>
-DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const DepthwiseTile& tile) {
-  constexpr int kCell = kLanes<Real>, kStep = Form == kAlternate ? 2 : 1;
-  const Index tap_step = row.input_step[2], output_step = Form >= kSliding3 ? tap_step : kCell;
-  Real* const output = row.output + tile.first * kCell;
-  Vec<Real> cells[Cells];
-  DILCONV_UNROLL
-  for (int i = 0; i < Cells; ++i)
-    cells[i] = WeightGrad ? load(output + i * output_step) : Vec<Real>{};
-  for (Index z = 0; z < row.outer_taps[0]; ++z) {
-    for (Index y = 0; y < row.outer_taps[1]; ++y) {
-      const Real* inputs =
-          row.input + tile.first * kStep * kCell + z * row.input_step[0] + y * row.input_step[1];
-      Real* weights = row.weight + z * row.weight_step[0] + y * row.weight_step[1];
-      if constexpr (Form >= kSliding3) {
-        sliding<WeightGrad, 3 + 2 * (Form - kSliding3)>(cells, inputs, tap_step, weights);
-      } else {
-        tap_by_tap<WeightGrad, kStep>(cells, inputs, tap_step, weights, tile.taps);
-      }
+template <bool WeightGrad, int Form, int Size, class Real>
+DILCONV_INLINE void row_of_taps(Vec<Real> (&cells)[Size], const DepthwiseRow<Real>& row,
+                                const DepthwiseTile& tile, const Real* input, Real* weights) {
+  if constexpr (Form >= kSliding3) {
+    unsigned live = (1u << tile.live.end) - (1u << tile.live.begin);
+    asm volatile("" : "+r"(live));  // Hoisted out of the loops, each bit would take a register.
+    sliding<WeightGrad, 3 + 2 * (Form - kSliding3)>(cells, input, row.input_cell, weights, live);
+  } else {
+    for (Index t = tile.live.begin; t < tile.live.end; ++t) {
+      const Range live{row.live_slots[t].begin - tile.slots.begin,
+                       row.live_slots[t].end - tile.slots.begin};
+      const Real* const first = input + t * row.input_step[2];
+      Real* const weight = weights + t * kLanes<Real>;
+      live.begin <= 0 && live.end >= Size
+          ? one_tap<WeightGrad, true>(cells, first, row.input_cell, weight, live)
+          : one_tap<WeightGrad, false>(cells, first, row.input_cell, weight, live);
     }
-  }
-  if constexpr (!WeightGrad) {
-    DILCONV_UNROLL
-    for (int i = 0; i < Cells; ++i) store(output + i * output_step, cells[i]);
   }
 }
 
-template <bool WeightGrad, int Form, class Real, int... Cells>
+template <bool WeightGrad, int Form, int Size, class Real>
+DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const DepthwiseTile& tile,
+                                   Index channel, Real* weights) {
+  Real* output = row.output + tile.output;
+  Vec<Real> cells[Size];
+  DILCONV_UNROLL
+  for (int i = 0; i < Size; ++i) {
+    cells[i] = WeightGrad ? load(output + channel + i * row.output_cell) : Vec<Real>{};
+  }
+  const Real* const input = row.input + tile.input + channel;
+  if (row.next_output != 0) {
+    constexpr int kHalo = Form >= kSliding3 ? 1 + Form - kSliding3 : 0;
+    const Real* next_input = input + row.next_input + kHalo * row.input_cell;
+    const Real* next_output = output + channel + row.next_output;
+    DILCONV_UNROLL
+    for (int i = 0; i < Size; ++i, next_input += row.input_cell, next_output += row.output_cell) {
+      __builtin_prefetch(next_input, 0, 2);
+      __builtin_prefetch(next_output, 0, 2);
+    }
+  }
+  for (Index z = 0; z < row.outer_taps[0]; ++z) {
+    for (Index y = 0; y < row.outer_taps[1]; ++y) {
+      row_of_taps<WeightGrad, Form>(cells, row, tile,
+                                    input + z * row.input_step[0] + y * row.input_step[1],
+                                    weights + z * row.weight_step[0] + y * row.weight_step[1]);
+    }
+  }
+  if constexpr (!WeightGrad) {
+    alignas(kVectorBytes) Real sums[Size * kLanes<Real>];
+    Real* target = row.finish ? sums : output + channel;
+    const Index step = row.finish ? kLanes<Real> : row.output_cell;
+    DILCONV_UNROLL
+    for (int i = 0; i < Size; ++i, target += step) store(target, cells[i]);
+    if (!row.finish) return;
+    finish_vector(*row.finish, sums, step, {output - row.finish->output, row.output_cell, Size},
+                  channel);
+  }
+}
+
+template <bool WeightGrad, int Form, class Real, int... Size>
 DILCONV_INLINE void depthwise_tiles(const DepthwiseRow<Real> row,
-                                    std::integer_sequence<int, Cells...>) {
+                                    std::integer_sequence<int, Size...>) {
   for (Index t = 0; t < row.tile_count; ++t) {
     const DepthwiseTile tile = row.tiles[t];
-    Lookahead::fetch(row.lookahead->due(tile.cells));
-    ((tile.cells == Cells + 1 ? depthwise_tile<WeightGrad, Form, Cells + 1>(row, tile) : void()),
-     ...);
+    const Index size = tile.slots.size();
+    Real* weights = row.weight;
+    for (Index c = row.channels.begin; c < row.channels.end; c += kLanes<Real>) {
+      Lookahead::fetch(row.lookahead->due(size));
+      const Index channel = std::min(c, row.channels.end - kLanes<Real>);
+      ((size == Size + 1 ? depthwise_tile<WeightGrad, Form, Size + 1>(row, tile, channel, weights)
+                         : void()),
+       ...);
+      weights += row.weight_vector;
+    }
   }
 }
 

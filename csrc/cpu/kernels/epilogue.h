@@ -6,14 +6,41 @@
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
+// A Scaling for one vector's channels.
 template <class Real>
-DILCONV_INLINE void affine_vector(const Affine<Real>& step, Index at, Vec<Real> scale,
-                                  Vec<Real> bias) {
+struct Scaler {
+  Vec<Real> scale, bias;
+  Real side_scale, lowest, highest;
+
+  // `count` channels from `channel` on, or with no count that one in every lane.
+  template <class... Count>
+  DILCONV_INLINE Scaler(const Scaling<Real>& scaling, Index channel, Count... count)
+      : scale(scaling.scales ? per_lane(scaling.scales + channel, count...) : splat(scaling.scale)),
+        bias(scaling.bias ? per_lane(scaling.bias + channel, count...) : Vec<Real>{}),
+        side_scale(scaling.side_scale),
+        lowest(scaling.lowest),
+        highest(scaling.highest) {}
+
+  template <class... Count>
+  DILCONV_INLINE Vec<Real> operator()(Vec<Real> sum, const Real* side, Index at,
+                                      Count... count) const {
+    sum *= scale;
+    if (side) sum = fused_multiply_add(load(side + at, count...), splat(side_scale), sum);
+    return clamp(sum + bias, lowest, highest);
+  }
+
+ private:
+  DILCONV_INLINE static Vec<Real> per_lane(const Real* value) { return splat(*value); }
+  DILCONV_INLINE static Vec<Real> per_lane(const Real* values, int count) {
+    return count == kLanes<Real> ? load(values) : load(values, count);
+  }
+};
+
+template <class Real>
+DILCONV_INLINE void affine_vector(const Affine<Real>& step, Index at, const Scaler<Real>& scaler) {
   Vec<Real> value = load(step.values + at);
   if (step.integer_values) value = __builtin_convertvector((Mask<Real>)value, Vec<Real>);
-  value *= scale;
-  if (step.side) value = fused_multiply_add(load(step.side + at), splat(step.side_scale), value);
-  store(step.values + at, clamp(value + bias, step.lowest, step.highest));
+  store(step.values + at, scaler(value, step.side, at));
 }
 
 template <class Real>
@@ -21,19 +48,17 @@ void affine(const Affine<Real>& arguments) {
   const Affine<Real> step = arguments;  // A copy cannot alias the values.
   if (step.channel_per_row) {
     for (Index r = 0; r < step.rows; ++r) {
-      const Vec<Real> scale = splat(step.scales ? step.scales[r] : step.scale);
-      const Vec<Real> bias = splat(step.bias ? step.bias[r] : Real{});
+      const Scaler<Real> scaler(step.scaling, step.first_channel + r);
       for (Index c = 0; c < step.columns; c += kLanes<Real>) {
-        affine_vector(step, r * step.pitch + c, scale, bias);
+        affine_vector(step, r * step.pitch + c, scaler);
       }
     }
     return;
   }
   for (Index c = 0; c < step.columns; c += kLanes<Real>) {
     const int count = std::min<Index>(kLanes<Real>, step.columns - c);
-    const Vec<Real> scale = step.scales ? load(step.scales + c, count) : splat(step.scale);
-    const Vec<Real> bias = step.bias ? load(step.bias + c, count) : Vec<Real>{};
-    for (Index r = 0; r < step.rows; ++r) affine_vector(step, r * step.pitch + c, scale, bias);
+    const Scaler<Real> scaler(step.scaling, step.first_channel + c, count);
+    for (Index r = 0; r < step.rows; ++r) affine_vector(step, r * step.pitch + c, scaler);
   }
 }
 
@@ -105,6 +130,42 @@ template <class Real>
 void activate(Activation activation, Real slope, Real* values, Index count) {
   for (Index i = 0; i < count; i += kLanes<Real>) {
     store(values + i, activated(activation, slope, load(values + i)));
+  }
+}
+
+// One vector of channels of some cells, or `count` channels.
+template <class Real, class... Count>
+[[gnu::noinline]] void finish_vector(const Finish<Real>& step, const Real* sums, Index pitch,
+                                     Cells cells, Index channel, Count... count) {
+  const Scaler<Real> scaler(step.scaling, channel, std::min({kLanes<Real>, count...}));
+  const auto [output, side, preactivation, _, activation, slope] = step;
+  Index at = cells.offset + channel;
+  if (!preactivation && activation == Activation::none) {
+    for (Index i = 0; i < cells.count; ++i, at += cells.step, sums += pitch) {
+      store(output + at, scaler(load(sums), side, at, count...), count...);
+    }
+    return;
+  }
+  for (Index i = 0; i < cells.count; ++i, at += cells.step, sums += pitch) {
+    const Vec<Real> value = scaler(load(sums), side, at, count...);
+    if (preactivation) store(preactivation + at, value, count...);
+    store(output + at, activated(activation, slope, value), count...);
+  }
+}
+
+template <class Real>
+void finish(const Finish<Real>& step, const Real* sums, Index pitch, Cells cells, Range channels) {
+  // Few enough cells at a time that each stays a stream of its own.
+  constexpr Index kStreams = 16;
+  for (Index i = 0; i < cells.count; i += kStreams) {
+    const Cells some{cells.offset + i * cells.step, cells.step,
+                     std::min(kStreams, cells.count - i)};
+    const Real* from = sums + i * pitch;
+    Index c = channels.begin;
+    for (; c + kLanes<Real> <= channels.end; c += kLanes<Real>, from += kLanes<Real>) {
+      finish_vector(step, from, pitch, some, c);
+    }
+    if (c < channels.end) finish_vector(step, from, pitch, some, c, int(channels.end - c));
   }
 }
 

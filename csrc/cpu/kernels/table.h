@@ -60,19 +60,57 @@ struct RowProducts {
   Lookahead* lookahead;
 };
 
-constexpr int kDepthwiseCells = 8;
-
-// Up to kDepthwiseCells outputs of a row, and the taps along the row that any of them needs.
-struct DepthwiseTile {
-  Index first, cells;
-  Range taps;
+// clamp(scale * sum + side_scale * side + bias)
+template <class Real>
+struct Scaling {
+  const Real* scales;  // per channel, or null for `scale`
+  const Real* bias;    // per channel, or null
+  Real scale, side_scale;
+  Real lowest, highest;
 };
 
-// How a tile's outputs lie. `adjacent` and `alternate` ones are neighbours, whose inputs are one or
-// two cells apart. The others follow one sub-grid, for a kernel of that many taps along the row.
-enum DepthwiseForm { kAdjacent, kAlternate, kSliding3, kSliding5, kSliding7, kDepthwiseForms };
+// A Scaling of staged sums, on rows of whole vectors.
+template <class Real>
+struct Affine {
+  Real* values;
+  const Real* side;  // laid out as `values`; may be null
+  Index rows, columns, pitch;
+  Index first_channel;
+  bool channel_per_row;  // otherwise per column
+  bool integer_values;   // `values` holds int32 on entry
+  Scaling<Real> scaling;
+};
 
-// One row of outputs for one vector of channels. Pointers are at the first live outer tap.
+// The whole epilogue and the store in one pass, for tensors of Reals that share their strides and
+// have their channels adjacent.
+template <class Real>
+struct Finish {
+  Real* output;
+  const Real* side;     // may be null
+  Real* preactivation;  // may be null
+  Scaling<Real> scaling;
+  Activation activation;
+  Real slope;
+};
+
+// Evenly spaced cells of such tensors. `offset` is that of the first cell's channel 0.
+struct Cells {
+  Index offset, step, count;
+};
+
+constexpr int kDepthwiseCells = 8;
+
+// Up to kDepthwiseCells outputs of a row.
+struct DepthwiseTile {
+  Index input, output;  // from the row's
+  Range slots;          // if they are neighbours; otherwise only the count holds
+  Range live;           // the taps that any neighbour needs, or a sub-grid's inputs that exist
+};
+
+// How a tile's outputs lie: side by side, or along one sub-grid for a row of that many taps.
+enum DepthwiseForm { kNeighbours, kSliding3, kSliding5, kSliding7, kDepthwiseForms };
+
+// One row of outputs. Pointers are at the first live outer tap.
 template <class Real>
 struct DepthwiseRow {
   const Real* input;
@@ -80,23 +118,16 @@ struct DepthwiseRow {
   Real* output;
   Index outer_taps[2];
   Index input_step[kAxes], weight_step[kAxes];  // per tap
+  Index input_cell, output_cell;                // between a tile's outputs
+  Index next_input, next_output;  // to the next row, which is fetched unless that output is 0
+  // At least a vector of adjacent channels. The last vector overlaps the one before it.
+  Range channels;
+  Index weight_vector;
   const DepthwiseTile* tiles;
   Index tile_count;
+  const Range* live_slots;     // per tap along the row
+  const Finish<Real>* finish;  // null: sums are stored as they are
   Lookahead* lookahead;
-};
-
-// values = clamp(scale * values + side_scale * side + bias), on rows of whole vectors.
-template <class Real>
-struct Affine {
-  Real* values;
-  const Real* side;  // laid out as `values`; may be null
-  Index rows, columns, pitch;
-  bool channel_per_row;  // otherwise per column
-  bool integer_values;   // `values` holds int32 on entry
-  const Real* scales;    // null: `scale`
-  const Real* bias;      // may be null
-  Real scale, side_scale;
-  Real lowest, highest;
 };
 
 // A one-axis Winograd transform of lines[0] x lines[1] lines, each `vectors` wide.
@@ -106,6 +137,8 @@ struct LineTransform {
   Index source_step, target_step;  // along the line
   Index lines[2], source_strides[2], target_strides[2];
   Index vectors;
+  // From the side in the Winograd domain to what the next call will touch, or 0 to fetch nothing.
+  Index ahead = 0;
 };
 
 // False when a transform out of the Winograd domain produced a non-finite value.
@@ -147,6 +180,9 @@ struct Kernels {
   // By kind, number of points and length outside the Winograd domain. float only.
   TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
                             [winograd::kMostPoints + 1] = {};
+
+  void (*finish)(const Finish<Real>&, const Real* sums, Index pitch, Cells,
+                 Range channels) = nullptr;
 
   // Counts are multiples of `lanes` from here on.
   void (*affine)(const Affine<Real>&) = nullptr;

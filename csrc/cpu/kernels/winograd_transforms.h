@@ -89,6 +89,12 @@ DILCONV_INLINE bool transform_lines(const LineTransform lines,
         DILCONV_UNROLL
         for (int s = 0; s < kSources; ++s)
           line[s] = in_register(load(source + s * lines.source_step));
+        if (lines.ahead != 0) {
+          const float* const next = (kLeaves ? source : target) + lines.ahead;
+          const Index step = kLeaves ? lines.source_step : lines.target_step;
+          DILCONV_UNROLL
+          for (int p = 0; p < Count; ++p) __builtin_prefetch(next + p * step);
+        }
         if constexpr (kLeaves) {
           DILCONV_UNROLL
           for (int p = 0; p + 2 < Count; p += 2) {

@@ -24,10 +24,12 @@ Steps cell_steps(const Box& box, Index pitch) {
 }
 
 // A whole tile's transform: one pass per axis, in place in `scratch` between the first and last.
+// Its points lie far apart, and the next tile's are `ahead` of them.
 class TileTransform {
  public:
   TileTransform(const Kernels<float>& kernels, const Tile& tile, Transform kind,
-                const Steps& source, const Steps& target, Index channels, float* scratch) {
+                const Steps& source, const Steps& target, Index channels, float* scratch,
+                Index ahead) {
     const Index vectors = ceil_div(channels, kernels.lanes);
     const Steps between = steps_over(tile, &AxisTile::points, vectors * kernels.lanes);
     const bool leaves = kind >= kToWeight;
@@ -51,6 +53,7 @@ class TileTransform {
           {to[b], to[c]}, vectors};
       extents[a] = leaves ? outside(axis) : axis.points();
     }
+    passes_[leaves ? 0 : count_ - 1].ahead = ahead;
   }
 
   bool operator()(const float* source, float* target) {
@@ -178,7 +181,7 @@ void Domain::transform_inputs(const Worker& worker, const TiledBlock& tiled, Ind
     region.load(kernels, worker.buffers[kInput], some, staged);
     TileTransform transform(kernels, tile, kFromInput, steps,
                             steps_over(tile, &AxisTile::points, input_point), some.size(),
-                            at(scratch_, worker));
+                            at(scratch_, worker), input_pitch);
     const Index work = transform_work(some.size());
     for (Index piece = 0; piece < tile.pieces(); ++piece) {
       const Steps position = piece_position(tile, piece);
@@ -225,7 +228,7 @@ void Domain::transform_grads(const Worker& worker, const TiledBlock& tiled, Inde
             staged);
   TileTransform transform(kernels, tile, kFromOutput, cell_steps(tiled.block.output, staged.pitch),
                           steps_over(tile, &AxisTile::points, output_point), panels[panel].size(),
-                          at(scratch_, worker));
+                          at(scratch_, worker), panels.width);
   float* row = outputs + tiled.first_row * panels.width;
   const Index work = transform_work(panels[panel].size());
   for (const RowPair& first : tiled.tiles) {
@@ -237,9 +240,10 @@ void Domain::transform_grads(const Worker& worker, const TiledBlock& tiled, Inde
 bool Domain::write_outputs(const Worker& worker, const TiledBlock& tiled, Index group, Index panel,
                            const float* outputs) const {
   const Staged<float> staged{at(staged_, worker), panels.width};
-  TileTransform transform(
-      kernels, tile, kToOutput, steps_over(tile, &AxisTile::points, output_point),
-      cell_steps(tiled.block.output, staged.pitch), panels[panel].size(), at(scratch_, worker));
+  TileTransform transform(kernels, tile, kToOutput,
+                          steps_over(tile, &AxisTile::points, output_point),
+                          cell_steps(tiled.block.output, staged.pitch), panels[panel].size(),
+                          at(scratch_, worker), panels.width);
   bool finite = true;
   const float* row = outputs + tiled.first_row * panels.width;
   const Index work = transform_work(panels[panel].size());
@@ -283,7 +287,7 @@ void Domain::transform_weights(const Worker& worker, Index group, Index panel, I
   TileTransform transform(kernels, tile, kFromWeight,
                           steps_over(tile, &AxisTile::taps, panels.width),
                           steps_over(tile, &AxisTile::points, weight_point), panels[panel].size(),
-                          at(scratch_, worker));
+                          at(scratch_, worker), panels.width);
   const Index depth = slab_channels(slab).size();
   for (Index i = 0; i * kStagedInputs < depth; ++i) {
     const Range some = Chunks::part(i, kStagedInputs, depth);
@@ -298,9 +302,10 @@ bool Domain::write_weight_grad(const Worker& worker, Index group, Index panel, I
                                const float* weights, float* totals, bool last) const {
   float* const staged = at(staged_, worker);
   const Index channel_size = tile.taps() * panels.width;
-  TileTransform transform(
-      kernels, tile, kToWeight, steps_over(tile, &AxisTile::points, weight_point),
-      steps_over(tile, &AxisTile::taps, panels.width), panels[panel].size(), at(scratch_, worker));
+  TileTransform transform(kernels, tile, kToWeight,
+                          steps_over(tile, &AxisTile::points, weight_point),
+                          steps_over(tile, &AxisTile::taps, panels.width), panels[panel].size(),
+                          at(scratch_, worker), panels.width);
   bool finite = true;
   const Index depth = slab_channels(slab).size();
   for (Index i = 0; i * kStagedInputs < depth; ++i) {
