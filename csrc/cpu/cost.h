@@ -75,6 +75,16 @@ double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides
          (65 + vectors + picking + per_line * (moved / 64 + 1.4 * stretches));
 }
 
+// What is left of a copy's cycles when the tensor is used in place: its memory still has to move.
+constexpr double kInPlaceShare = 0.4;
+
+// The share of its copy_cycles that a tensor costs a driver that wants views. Only pointwise
+// problems are sure to get them.
+inline double viewed_share(const Conv& conv, const Strides& strides, bool wants_view) {
+  const bool pointwise = conv.taps() == 1 && conv.input_cells() == conv.output_cells();
+  return wants_view && pointwise && conv.holds_vectors(strides) ? kInPlaceShare : 1;
+}
+
 // Staging a whole weight once.
 template <class Real>
 double weight_cycles(const Kernels<Real>& kernels, const Conv& conv) {

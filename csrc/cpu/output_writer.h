@@ -68,10 +68,9 @@ class OutputWriter {
     output_.anticipate(lookahead, buffers_[kOutput], channels);
   }
 
-  // The output itself, if sums for whole vectors of `channels` need no write() once they are there.
+  // The output itself, if sums need no write() once they are there.
   std::optional<Staged<Real>> in_place(Range channels) const {
-    const bool plain = !repairs_ && !has_epilogue(conv_, buffers_);
-    if (!plain || channels.size() % kernels_.lanes != 0) return {};
+    if (repairs_ || has_epilogue(conv_, buffers_)) return {};
     return output_.view<Real>(buffers_[kOutput], channels);
   }
 

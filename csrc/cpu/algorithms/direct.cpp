@@ -77,7 +77,7 @@ class DirectForward : public Driver<Real> {
     words_ = ceil_div(ins_[0].size(), multiplier_.channels);
     pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width / per_value);
     views_input_ = multiplier_.channels == 1 && row_taps_ == 1 && spreads(conv.input, ins_.width);
-    views_output_ = ins_.count == 1 || spreads(conv.output, panels_.width);
+    views_output_ = conv.out_channels % kernels.lanes == 0 && (ins_.count == 1 || spreads(conv.output, panels_.width));
     // A task takes several panels, unless that leaves too few tasks of a useful size.
     Index panels = few_taps ? 8 : 4;
     const auto tasks_per_block = [&] { return conv.groups * ceil_div(panels_.count, panels); };
@@ -119,9 +119,9 @@ class DirectForward : public Driver<Real> {
                                            taps * words_, taps / row_taps_) +
                             (packs_ahead_ ? taps : conv.taps()) * words_ * panels_.width *
                                 sizeof(Real) * weight_byte * 0.32;
-    const double staging = copy_cycles(kernels, source(), source().input, blocking.input_traffic(),
+    const double staging = viewed_share(conv, conv.input, views_input_) * copy_cycles(kernels, source(), source().input, blocking.input_traffic(),
                                        ins_[0].size() / per_value, false);
-    const double storing = copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
+    const double storing = viewed_share(conv, conv.output, views_output_) * copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
                                        panels_[0].size(), false);
     const double per_group =
         ins_.count * (blocks * panels_.count * products +

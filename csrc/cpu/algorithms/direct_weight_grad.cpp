@@ -35,6 +35,9 @@ class DirectWeightGrad : public Driver<Real> {
     bundles_ = Chunks(panels_.count, std::clamp<double>(panels, 1, 4), 1);
     if (row_taps_ > 1) ins_ = Chunks(conv.in_channels, conv.in_channels, 1);
     pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width);
+    views_inputs_ = row_taps_ == 1 && spreads(conv.input, ins_.width);
+    // A panel of them has to stay in the nearest cache, which has few sets.
+    views_grads_ = conv.out_channels % kernels.lanes == 0 && spreads(conv.output, panels_.width / 2);
 
     const Index bundle_width = bundles_.width * panels_.width;
     const Index parts = conv.groups * ins_.count * bundles_.count;
@@ -58,9 +61,9 @@ class DirectWeightGrad : public Driver<Real> {
         0.93 * blocks * stages * seen_.taps() *
         product_cycles(kernels, row_taps_ * ins_[0].size(), panels_.width, depth / copies,
                        copies * std::ceil(depth / blocking.output_traffic().run));
-    const double inputs =
+    const double inputs = viewed_share(conv, conv.input, views_inputs_) *
         copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), ins_[0].size(), false);
-    const double grads = copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
+    const double grads = viewed_share(conv, conv.output, views_grads_) * copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
                                      panels_[0].size(), false);
     const double staging = paired_ ? 1.4 : 1;
     const double work = parts * (staging * inputs + blocks * kBlockCycles) +
@@ -110,14 +113,12 @@ class DirectWeightGrad : public Driver<Real> {
     const Staged<Real> inputs =
         Region::input(conv, block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none)
             .fetch(kernels, buffers[kInput], ins, {workspace.at(inputs_, launch, worker), pitch_},
-                   row_taps_ == 1 && spreads(conv.input, ins.size()));
-    // One panel at a time has to stay in the nearest cache.
-    const bool views_grads = spreads(conv.output, width / 2) && outs.size() % kernels.lanes == 0;
+                   views_inputs_);
     const Staged<Real> grads = Region::output(conv, conv.output, block)
                                    .fetch(kernels, buffers[kOutput], outs,
                                           {workspace.at(grads_, launch, worker), width, false,
                                            width, block.output.cells() * width},
-                                          views_grads);
+                                          views_grads_);
     const Index input_step = blocking.row_jump() * inputs.pitch;
     // Dot products take two outputs a word. A staged float is itself such a word, with a zero for
     // partner, so it serves for the last output of an odd stretch.
@@ -163,7 +164,7 @@ class DirectWeightGrad : public Driver<Real> {
   }
 
   const Multiplier<Real>& multiplier_;
-  bool paired_;
+  bool paired_, views_inputs_, views_grads_;
   Conv seen_;       // by the products
   Index row_taps_;  // that they take for channels
   double live_taps_ = conv.taps() * conv.live_share();
