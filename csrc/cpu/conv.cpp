@@ -112,7 +112,8 @@ bool Conv::addresses_in_place() const {
 }
 
 bool Conv::side_lies_as_output() const {
-  bool same = side.channel == output.channel && (batch == 1 || side.batch == output.batch);
+  bool same = side.channel == output.channel && side.quads == output.quads &&
+              (batch == 1 || side.batch == output.batch);
   for (int a = 0; a < kAxes; ++a) {
     same &= axes[a].output == 1 || side.spatial[a] == output.spatial[a];
   }

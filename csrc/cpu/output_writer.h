@@ -27,23 +27,24 @@ inline bool has_epilogue(const Conv& conv, const Buffers& buffers) {
 
 // Whether the output, and the side input if there is one, are what a Finish takes.
 inline bool can_finish(const Conv& conv, const Buffers& buffers) {
-  return conv.holds_vectors(conv.output) && (!buffers[kSide] || conv.side_lies_as_output());
+  return conv.output.channel == 1 && !conv.output.quads &&
+         (!buffers[kSide] || conv.side_lies_as_output());
 }
 
 // Its Scaling and activation suit any tensors.
 template <class Real>
-Finish<Real> finish_of(const Conv& conv, const Buffers& buffers) {
+Finish<Real> finish_of(const Conv& conv, const Buffers& buffers, bool integer_sums = false) {
   constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
   const auto reals = [&](ConvBuffer buffer) { return static_cast<Real*>(buffers[buffer]); };
   const Epilogue& epilogue = conv.epilogue;
   const bool clamped = clamps(conv, buffers);
-  return {reals(kOutput),
-          reals(kSide),
-          reals(kPreactivation),
+  return {buffers[kOutput],
+          buffers[kSide],
+          buffers[kPreactivation],
           {reals(kConvScale), reals(kBias), static_cast<Real>(epilogue.conv_scale),
            buffers[kSideScale] ? *reals(kSideScale) : static_cast<Real>(epilogue.side_scale),
            clamped ? 0 : -kInfinity,
-           clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity},
+           clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity, integer_sums},
           clamped ? Activation::none : epilogue.activation,
           static_cast<Real>(epilogue.negative_slope)};
 }
@@ -76,12 +77,12 @@ class OutputWriter {
 
   // Uses up `sums`.
   void write(Range channels, const Staged<Real>& sums, bool integer_sums = false) const {
-    const Finish<Real> finish = finish_of<Real>(conv_, buffers_);
+    const Finish<Real> finish = finish_of<Real>(conv_, buffers_, integer_sums);
     if (!sums.planar && !repairs_ && has_epilogue(conv_, buffers_) && can_finish(conv_, buffers_)) {
       return output_.finish(kernels_, finish, channels, sums);
     }
     if (integer_sums || has_scaling(conv_, buffers_)) {
-      scale_and_add(channels, sums, integer_sums, finish.scaling);
+      scale_and_add(channels, sums, finish.scaling);
     }
     if (buffers_[kPreactivation]) store(buffers_[kPreactivation], channels, sums);
     if (finish.activation != Activation::none) {
@@ -108,8 +109,7 @@ class OutputWriter {
   }
 
  private:
-  void scale_and_add(Range channels, const Staged<Real>& sums, bool integer_sums,
-                     const Scaling<Real>& scaling) const {
+  void scale_and_add(Range channels, const Staged<Real>& sums, const Scaling<Real>& scaling) const {
     const Staged<Real> side = sums.moved_to(spare_);
     if (buffers_[kSide]) side_.load(kernels_, buffers_[kSide], channels, side);
     for (Index c = 0; c < channels.size(); c += sums.slice) {
@@ -122,7 +122,6 @@ class OutputWriter {
           .pitch = sums.pitch,
           .first_channel = channels.begin + c,
           .channel_per_row = sums.planar,
-          .integer_values = integer_sums,
           .scaling = scaling,
       });
     }

@@ -83,8 +83,9 @@ class Region {
     for (const Run& run : runs_) {
       for (Index c = 0; c < channels.size(); c += sums.slice) {
         const Index first = channels.begin + c;
-        kernels.finish(finish, sums.at(run.cell, c), sums.pitch, {run.offset, step_, run.count},
-                       {first, std::min(channels.end, first + sums.slice)});
+        kernels.finish[static_cast<int>(dtype_)](
+            finish, sums.at(run.cell, c), sums.pitch, {run.offset, step_, run.count},
+            {first, std::min(channels.end, first + sums.slice)});
       }
     }
   }

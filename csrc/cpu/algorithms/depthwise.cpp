@@ -91,8 +91,9 @@ class Depthwise : public Driver<Real> {
         copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), most, false) +
         copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), most, false);
     const double work =
-        chunks_.count * (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
-                         (in_place ? kInPlaceShare : 1) * copying + blocking.count() * kBlockCycles);
+        chunks_.count *
+        (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
+         (in_place ? kInPlaceShare : 1) * copying + blocking.count() * kBlockCycles);
     const int workers = workspace.workers();
     if (conv.pass == Pass::forward) {
       weights_ = workspace.template per_worker<Real>(conv.taps() * width);

@@ -75,9 +75,14 @@ class DirectForward : public Driver<Real> {
     const Index per_value = input_words_ ? multiplier_.channels : 1;
     ins_ = Chunks(conv.in_channels, (few_taps ? 256 : 64) * per_value, kPackedInputs);
     words_ = ceil_div(ins_[0].size(), multiplier_.channels);
-    pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width / per_value);
+    // Short cells that touch in the tensor are copied as one stretch.
+    const bool touching = (input_words_ || multiplier_.channels == 1) &&
+                          words_ < 2 * kernels.lanes && source().input.channel == 1 &&
+                          source().input.spatial[2] == words_;
+    pitch_ = row_taps_ > 1 || touching ? words_ : spread_pitch<Real>(ins_.width / per_value);
     views_input_ = multiplier_.channels == 1 && row_taps_ == 1 && spreads(conv.input, ins_.width);
-    views_output_ = conv.out_channels % kernels.lanes == 0 && (ins_.count == 1 || spreads(conv.output, panels_.width));
+    views_output_ = conv.out_channels % kernels.lanes == 0 &&
+                    (ins_.count == 1 || spreads(conv.output, panels_.width));
     // A task takes several panels, unless that leaves too few tasks of a useful size.
     Index panels = few_taps ? 8 : 4;
     const auto tasks_per_block = [&] { return conv.groups * ceil_div(panels_.count, panels); };
@@ -119,9 +124,11 @@ class DirectForward : public Driver<Real> {
                                            taps * words_, taps / row_taps_) +
                             (packs_ahead_ ? taps : conv.taps()) * words_ * panels_.width *
                                 sizeof(Real) * weight_byte * 0.32;
-    const double staging = viewed_share(conv, conv.input, views_input_) * copy_cycles(kernels, source(), source().input, blocking.input_traffic(),
+    const double staging = viewed_share(conv, conv.input, views_input_) *
+                           copy_cycles(kernels, source(), source().input, blocking.input_traffic(),
                                        ins_[0].size() / per_value, false);
-    const double storing = viewed_share(conv, conv.output, views_output_) * copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
+    const double storing = viewed_share(conv, conv.output, views_output_) *
+                           copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
                                        panels_[0].size(), false);
     const double per_group =
         ins_.count * (blocks * panels_.count * products +

@@ -37,7 +37,8 @@ class DirectWeightGrad : public Driver<Real> {
     pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width);
     views_inputs_ = row_taps_ == 1 && spreads(conv.input, ins_.width);
     // A panel of them has to stay in the nearest cache, which has few sets.
-    views_grads_ = conv.out_channels % kernels.lanes == 0 && spreads(conv.output, panels_.width / 2);
+    views_grads_ =
+        conv.out_channels % kernels.lanes == 0 && spreads(conv.output, panels_.width / 2);
 
     const Index bundle_width = bundles_.width * panels_.width;
     const Index parts = conv.groups * ins_.count * bundles_.count;
@@ -61,9 +62,11 @@ class DirectWeightGrad : public Driver<Real> {
         0.93 * blocks * stages * seen_.taps() *
         product_cycles(kernels, row_taps_ * ins_[0].size(), panels_.width, depth / copies,
                        copies * std::ceil(depth / blocking.output_traffic().run));
-    const double inputs = viewed_share(conv, conv.input, views_inputs_) *
+    const double inputs =
+        viewed_share(conv, conv.input, views_inputs_) *
         copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), ins_[0].size(), false);
-    const double grads = viewed_share(conv, conv.output, views_grads_) * copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
+    const double grads = viewed_share(conv, conv.output, views_grads_) *
+                         copy_cycles(kernels, conv, conv.output, blocking.output_traffic(),
                                      panels_[0].size(), false);
     const double staging = paired_ ? 1.4 : 1;
     const double work = parts * (staging * inputs + blocks * kBlockCycles) +

@@ -104,8 +104,8 @@ DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const Depthwis
     DILCONV_UNROLL
     for (int i = 0; i < Size; ++i, target += step) store(target, cells[i]);
     if (!row.finish) return;
-    finish_vector(*row.finish, sums, step, {output - row.finish->output, row.output_cell, Size},
-                  channel);
+    const Index offset = output - static_cast<Real*>(row.finish->output);
+    finish_vector<Real>(*row.finish, sums, step, {offset, row.output_cell, Size}, channel);
   }
 }
 

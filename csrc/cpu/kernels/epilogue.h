@@ -1,5 +1,5 @@
 // The fused epilogue and its gradient, on staged values that are still in cache.
-// Every row is padded to whole vectors.
+// Every staged row is padded to whole vectors.
 #pragma once
 
 #include "cpu/simd/math.h"
@@ -11,6 +11,7 @@ template <class Real>
 struct Scaler {
   Vec<Real> scale, bias;
   Real side_scale, lowest, highest;
+  bool integer_sums;
 
   // `count` channels from `channel` on, or with no count that one in every lane.
   template <class... Count>
@@ -19,11 +20,13 @@ struct Scaler {
         bias(scaling.bias ? per_lane(scaling.bias + channel, count...) : Vec<Real>{}),
         side_scale(scaling.side_scale),
         lowest(scaling.lowest),
-        highest(scaling.highest) {}
+        highest(scaling.highest),
+        integer_sums(scaling.integer_sums) {}
 
-  template <class... Count>
-  DILCONV_INLINE Vec<Real> operator()(Vec<Real> sum, const Real* side, Index at,
+  template <class Stored, class... Count>
+  DILCONV_INLINE Vec<Real> operator()(Vec<Real> sum, const Stored* side, Index at,
                                       Count... count) const {
+    if (integer_sums) sum = __builtin_convertvector((Mask<Real>)sum, Vec<Real>);
     sum *= scale;
     if (side) sum = fused_multiply_add(load(side + at, count...), splat(side_scale), sum);
     return clamp(sum + bias, lowest, highest);
@@ -38,9 +41,7 @@ struct Scaler {
 
 template <class Real>
 DILCONV_INLINE void affine_vector(const Affine<Real>& step, Index at, const Scaler<Real>& scaler) {
-  Vec<Real> value = load(step.values + at);
-  if (step.integer_values) value = __builtin_convertvector((Mask<Real>)value, Vec<Real>);
-  store(step.values + at, scaler(value, step.side, at));
+  store(step.values + at, scaler(load(step.values + at), step.side, at));
 }
 
 template <class Real>
@@ -127,45 +128,53 @@ DILCONV_INLINE V through_activation(Activation activation, LaneOf<V> slope, V gr
 }
 
 template <class Real>
-void activate(Activation activation, Real slope, Real* values, Index count) {
+[[gnu::noinline]] void activate(Activation activation, Real slope, Real* values, Index count) {
   for (Index i = 0; i < count; i += kLanes<Real>) {
     store(values + i, activated(activation, slope, load(values + i)));
   }
 }
 
-// One vector of channels of some cells, or `count` channels.
-template <class Real, class... Count>
+// Few enough that each stays a stream of its own.
+constexpr Index kFinishedCells = 16;
+
+// One vector of channels, or `count` channels, of at most kFinishedCells cells.
+template <class Stored, class Real, class... Count>
 [[gnu::noinline]] void finish_vector(const Finish<Real>& step, const Real* sums, Index pitch,
                                      Cells cells, Index channel, Count... count) {
   const Scaler<Real> scaler(step.scaling, channel, std::min({kLanes<Real>, count...}));
-  const auto [output, side, preactivation, _, activation, slope] = step;
+  auto* const output = static_cast<Stored*>(step.output);
+  auto* const side = static_cast<const Stored*>(step.side);
   Index at = cells.offset + channel;
-  if (!preactivation && activation == Activation::none) {
+  if (!step.preactivation && step.activation == Activation::none) {
     for (Index i = 0; i < cells.count; ++i, at += cells.step, sums += pitch) {
       store(output + at, scaler(load(sums), side, at, count...), count...);
     }
     return;
   }
+  alignas(kVectorBytes) Real values[kFinishedCells * kLanes<Real>];
   for (Index i = 0; i < cells.count; ++i, at += cells.step, sums += pitch) {
     const Vec<Real> value = scaler(load(sums), side, at, count...);
-    if (preactivation) store(preactivation + at, value, count...);
-    store(output + at, activated(activation, slope, value), count...);
+    if (step.preactivation) store(static_cast<Stored*>(step.preactivation) + at, value, count...);
+    store(values + i * kLanes<Real>, value);
+  }
+  activate(step.activation, step.slope, values, cells.count * kLanes<Real>);
+  for (Index i = 0; i < cells.count; ++i) {
+    store(output + cells.offset + i * cells.step + channel, load(values + i * kLanes<Real>),
+          count...);
   }
 }
 
-template <class Real>
+template <class Stored, class Real = RealOf<Stored>>
 void finish(const Finish<Real>& step, const Real* sums, Index pitch, Cells cells, Range channels) {
-  // Few enough cells at a time that each stays a stream of its own.
-  constexpr Index kStreams = 16;
-  for (Index i = 0; i < cells.count; i += kStreams) {
+  for (Index i = 0; i < cells.count; i += kFinishedCells) {
     const Cells some{cells.offset + i * cells.step, cells.step,
-                     std::min(kStreams, cells.count - i)};
+                     std::min(kFinishedCells, cells.count - i)};
     const Real* from = sums + i * pitch;
     Index c = channels.begin;
     for (; c + kLanes<Real> <= channels.end; c += kLanes<Real>, from += kLanes<Real>) {
-      finish_vector(step, from, pitch, some, c);
+      finish_vector<Stored>(step, from, pitch, some, c);
     }
-    if (c < channels.end) finish_vector(step, from, pitch, some, c, int(channels.end - c));
+    if (c < channels.end) finish_vector<Stored>(step, from, pitch, some, c, int(channels.end - c));
   }
 }
 

@@ -14,6 +14,7 @@ template <class Stored>
 void add_copies(Kernels<RealOf<Stored>>& table, DType dtype) {
   table.load[static_cast<int>(dtype)] = load_patch<Stored>;
   table.store[static_cast<int>(dtype)] = store_patch<Stored>;
+  table.finish[static_cast<int>(dtype)] = finish<Stored>;
 }
 
 template <class Real, int... Form>
@@ -48,7 +49,6 @@ Kernels<Real> make_table() {
   table.plain.multiply = multiply<PlainArithmetic<Real>, Real>;
   table.row_products = row_products<Real>;
   add_depthwise(table, std::make_integer_sequence<int, kDepthwiseForms>{});
-  table.finish = finish<Real>;
   table.affine = affine<Real>;
   table.activate = activate<Real>;
   table.activation_grad = activation_grad<Real>;

@@ -103,9 +103,11 @@ void pack_rows(const float* values, Index rows, Index pitch, float* words, Index
 }
 
 inline void make_unsigned(float* words, Index count) {
-  for (Index i = 0; i < count; i += kLanes<float>) {
-    store_raw(words + i, load_raw<Words>(words + i) ^ 0x80808080u);
+  constexpr std::uint32_t kSigns = 0x80808080;
+  for (; count >= kLanes<float>; count -= kLanes<float>, words += kLanes<float>) {
+    store_raw(words, load_raw<Words>(words) ^ kSigns);
   }
+  if (count > 0) store_raw(words, load_raw<Words>(words, count) ^ kSigns, count);
 }
 
 template <class Arithmetic>

@@ -67,6 +67,7 @@ struct Scaling {
   const Real* bias;    // per channel, or null
   Real scale, side_scale;
   Real lowest, highest;
+  bool integer_sums;  // they hold int32
 };
 
 // A Scaling of staged sums, on rows of whole vectors.
@@ -77,17 +78,16 @@ struct Affine {
   Index rows, columns, pitch;
   Index first_channel;
   bool channel_per_row;  // otherwise per column
-  bool integer_values;   // `values` holds int32 on entry
   Scaling<Real> scaling;
 };
 
-// The whole epilogue and the store in one pass, for tensors of Reals that share their strides and
-// have their channels adjacent.
+// The whole epilogue and the store in one pass, for tensors that share their strides and have their
+// channels adjacent.
 template <class Real>
 struct Finish {
-  Real* output;
-  const Real* side;     // may be null
-  Real* preactivation;  // may be null
+  void* output;
+  const void* side;     // may be null
+  void* preactivation;  // may be null
   Scaling<Real> scaling;
   Activation activation;
   Real slope;
@@ -171,6 +171,8 @@ struct Kernels {
   // By DType.
   void (*load[kStoredTypes])(const void* tensor, Real* staged, const Patch&) = {};
   void (*store[kStoredTypes])(void* tensor, const Real* staged, const Patch&) = {};
+  void (*finish[kStoredTypes])(const Finish<Real>&, const Real* sums, Index pitch, Cells,
+                               Range channels) = {};
 
   // `bfloat16_dot` and `int8_dot` need processor extensions.
   Multiplier<Real> plain, bfloat16_dot, int8_dot, int8_pairs;
@@ -180,9 +182,6 @@ struct Kernels {
   // By kind, number of points and length outside the Winograd domain. float only.
   TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
                             [winograd::kMostPoints + 1] = {};
-
-  void (*finish)(const Finish<Real>&, const Real* sums, Index pitch, Cells,
-                 Range channels) = nullptr;
 
   // Counts are multiples of `lanes` from here on.
   void (*affine)(const Affine<Real>&) = nullptr;

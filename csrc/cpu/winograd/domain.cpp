@@ -80,7 +80,7 @@ Steps piece_position(const Tile& tile, Index piece) {
 }
 
 double transform_cycles(const Tile& tile, double channels, int lanes, double share) {
-  return tile.passes() * (40 + 2.5 * share * tile.points() * std::ceil(channels / lanes));
+  return tile.passes() * (40 + 3 * share * tile.points() * std::ceil(channels / lanes));
 }
 
 }  // namespace
