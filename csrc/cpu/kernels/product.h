@@ -60,10 +60,13 @@ void product_tiles(const Product<Real>& product, Range rows, Index column, Index
     if (product.lookahead) due = product.lookahead->due(Rows * Vectors * depth);
     const Real* const b = product.b + column;
     const Segment *segment = product.segments, *const end = segment + product.segment_count;
+    // A burst of fetches would stall on memory, so they take every step or one in 2, 4 and so on.
+    Index skips = 0;
+    while (skips < 7 && 2 * (skips + 1) * (due.end - due.next) <= depth) skips = 2 * skips + 1;
     for (; segment != end && due.next != due.end; ++segment) {
       Index a_at = segment->a, b_at = segment->b;
       for (Index k = segment->depth; k > 0; --k, a_at += a_step, b_at += b_step) {
-        if (due.next != due.end) Lookahead::fetch(*due.next++);
+        if ((k & skips) == 0 && due.next != due.end) Lookahead::fetch(*due.next++);
         product_step<Arithmetic>(sums, a, a_at, b + b_at);
       }
     }
