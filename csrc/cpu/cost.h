@@ -75,6 +75,11 @@ double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides
          (65 + vectors + picking + per_line * (moved / 64 + 1.4 * stretches));
 }
 
+// For BlockLimits. A channels-first run is a separate stretch of memory for every channel.
+inline double run_overhead(const Conv& conv) {
+  return is_planar(conv.input) || is_planar(conv.output) ? 24 : 8;
+}
+
 // What is left of a copy's cycles when the tensor is used in place: its memory still has to move.
 constexpr double kInPlaceShare = 0.4;
 

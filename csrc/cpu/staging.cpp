@@ -6,6 +6,7 @@ namespace dilconv::cpu {
 namespace {
 
 constexpr double kNearBytes = 512 << 10;
+constexpr Index kLineBytes = 64;
 
 // The same slots, in as few and as long inner runs as possible.
 Lattice longest_runs(const Lattice& lattice) {
@@ -134,19 +135,28 @@ void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels
   if (!far_) return;
   const Index bytes = element_size(dtype_);
   const bool by_planes = strides_.quads || is_planar(strides_);
-  const Index planes_apart = strides_.quads ? 4 : by_planes ? 1 : channels.size();
-  const Index cell_bytes = (by_planes ? 1 : (channels.size() - 1) * strides_.channel + 1) * bytes;
-  const bool dense = step_ * bytes <= cell_bytes + 64;
-  for (Index c = channels.begin; c < channels.end; c += planes_apart) {
-    const char* const plane = as_bytes(tensor) + strides_.channel_offset(c) * bytes;
-    for (const Run& run : runs_) {
-      const char* const first = plane + run.offset * bytes;
-      if (dense) {
-        lookahead.add(first, (run.count - 1) * step_ * bytes + cell_bytes);
-      } else {
-        lookahead.add(first, cell_bytes, run.count, step_ * bytes);
+  const Index per_plane = strides_.quads ? 4 : by_planes ? 1 : channels.size();
+  const Index planes = ceil_div(channels.size(), per_plane);
+  const Index cell_bytes = (by_planes ? per_plane : (per_plane - 1) * strides_.channel + 1) * bytes;
+  const Index step = step_ * bytes, plane_step = strides_.channel * bytes;
+  const char* const first = as_bytes(tensor) + strides_.channel_offset(channels.begin) * bytes;
+  if (step > cell_bytes + kLineBytes) {
+    for (Index plane = 0; plane < planes; ++plane) {
+      for (const Run& run : runs_) {
+        lookahead.add(first + plane * plane_step + run.offset * bytes, cell_bytes, run.count, step);
       }
     }
+    return;
+  }
+  // Runs that only the padding keeps apart are one stretch of memory.
+  for (auto run = runs_.begin(); run != runs_.end();) {
+    const Index begin = run->offset * bytes;
+    Index end = begin;
+    for (; run != runs_.end() && Range{begin, end + kLineBytes}.contains(run->offset * bytes);
+         ++run) {
+      end = run->offset * bytes + (run->count - 1) * step + cell_bytes;
+    }
+    lookahead.add(first + begin, end - begin, planes, plane_step);
   }
 }
 
@@ -172,8 +182,11 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
           copy(from + run->offset * bytes, to + run->cell,
                Patch{count, run->count, channel_stride, step_, staged.pitch, true});
         } else {
+          const Index next =
+              run + 1 != end ? run[1].offset : begin->offset + count * channel_stride;
           copy(from + run->offset * bytes, to + run->cell * staged.pitch,
-               Patch{run->count, count, step_, channel_stride, staged.pitch, fill});
+               Patch{run->count, count, step_, channel_stride, staged.pitch, fill,
+                     next - run->offset});
         }
       }
     }
@@ -235,7 +248,7 @@ void StagedWeights<Real>::anticipate(Lookahead& lookahead, const Conv& conv,
   Dimension apart[2] = {{1, 0, 0}, {1, 0, 0}}, *next = apart;
   for (const Dimension& dimension : dimensions) {
     if (dimension.count == 1) continue;
-    if (dimension.stride <= stretch + 64 / bytes) {
+    if (dimension.stride <= stretch + kLineBytes / bytes) {
       stretch += (dimension.count - 1) * dimension.stride;
     } else if (next != std::end(apart)) {
       *next++ = dimension;

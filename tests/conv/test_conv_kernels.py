@@ -97,6 +97,26 @@ def test_sizes_around_tile_edges(make, layout, device):
         check_exact(case, device, torch.float32, tensors)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(32, 48, (9, 11), kernel=1, batch=2),
+        Case(272, 80, (5, 7), kernel=1),
+        Case(16, 32, (50,), kernel=1, groups=3, batch=2),
+        Case(32, 16, (8, 9), padding=0),
+        Case(1, 1, (7, 20), dilation=2, groups=275, batch=2),
+        Case(1, 1, (9, 21), kernel=7, dilation=3, groups=24),
+        Case(1, 1, (9, 21), kernel=4, dilation=(2, 1), groups=17, batch=3),
+        Case(1, 1, (5, 6, 19), stride=2, groups=32),
+        Case(1, 1, (70, 80), dilation=(3, 25), groups=16),
+    ],
+    ids=str,
+)
+def test_channels_last_tensors_used_in_place(case, dtype, device):
+    check_exact(case, device, dtype, case.tensors(device, dtype, "last", small_integers))
+
+
 @pytest.mark.parametrize("seed", range(96))
 def test_random_problems_in_mixed_layouts(seed, device):
     case, dtype = random_case(seed), FLOATS[seed % 4]

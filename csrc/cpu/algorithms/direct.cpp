@@ -98,9 +98,10 @@ class DirectForward : public Driver<Real> {
     const double share = std::max(this->share_of_outputs(tasks_per_block()), kFewestOutputs / 2);
     // Cells in the padding are never touched, so they take no room in the cache.
     const double live = conv.live_share();
-    blocking = Blocking(
-        conv, {room(320 * kKiB, pitch_) / std::max(live, 0.4),
-               std::min({room(sums_bytes, bundle_width), share, packs_ahead_ ? 1024.0 : 2048.0})});
+    blocking = Blocking(conv, {.inputs = room(320 * kKiB, pitch_) / std::max(live, 0.4),
+                               .outputs = std::min({room(sums_bytes, bundle_width), share,
+                                                    packs_ahead_ ? 1024.0 : 2048.0}),
+                               .run_overhead = run_overhead(conv)});
     const Index cells = blocking.output_cells();
     const Index parts = conv.groups * panels_.count * ins_.count;
     packed_ = packs_ahead_ ? workspace.template shared<Real>(parts * part_size())

@@ -44,8 +44,9 @@ class DirectWeightGrad : public Driver<Real> {
     const Index parts = conv.groups * ins_.count * bundles_.count;
     const int copies = paired_ ? 2 : 1;
     const double share = std::max<double>(this->share_of_outputs(parts), kDepth);
-    blocking = Blocking(conv, {room(256 * kKiB, pitch_),
-                               std::min({room(256 * kKiB, bundle_width), share, 1024.0})});
+    blocking = Blocking(conv, {.inputs = room(256 * kKiB, pitch_),
+                               .outputs = std::min({room(256 * kKiB, bundle_width), share, 1024.0}),
+                               .run_overhead = run_overhead(conv)});
     // Pairing reads one output's worth past the last cell.
     input_size_ = round_up((blocking.input_cells() + blocking.row_jump()) * pitch_, kernels.lanes) +
                   kernels.lanes;

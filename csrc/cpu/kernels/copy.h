@@ -158,6 +158,15 @@ void copy_along_rows(Stored* tensor, Real* staged, const Patch patch) {
       const int rows = std::min<Index>(kCount, patch.rows - r);
       Stored* from = tensor + r * patch.row_stride + c * patch.column_stride;
       Real* to = staged + r * patch.pitch + c;
+      // Hardware prefetchers follow neither this many streams nor such short ones.
+      if (patch.column_stride >= 4 * kCount) {
+        const Stored* next = r + kCount < patch.rows
+                                 ? from + kCount * patch.row_stride
+                                 : tensor + patch.next + c * patch.column_stride;
+        DILCONV_UNROLL
+        for (int i = 0; i < kCount; ++i, next += patch.column_stride)
+          __builtin_prefetch(next + kCount - 1);
+      }
       if (sizeof(Stored) == 4 && patch.row_stride == 2 && rows == kCount && columns == kCount) {
         copy_square<Access::alternate>(from, to, patch, kCount, kCount);
       } else if (patch.row_stride != 1) {

@@ -14,7 +14,8 @@ struct Patch {
   Index rows, columns;
   Index row_stride, column_stride;
   Index pitch;
-  bool fill;  // a load zeroes the rest of each row's last vector
+  bool fill;       // a load zeroes the rest of each row's last vector
+  Index next = 0;  // in the tensor, from this patch to the one that follows
 };
 
 // A stretch of a reduction: where it starts in either operand, and its length.

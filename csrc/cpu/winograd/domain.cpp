@@ -111,6 +111,7 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
                                                 : 64,
                           kernels.lanes)
                        .width;
+  limits.run_overhead = run_overhead(conv);
   limits.inputs = room(384 * kKiB, staging_width_);
   limits.outputs = std::min(room(320 * kKiB, panels.width), schedule.rows * tile.outputs());
   if (sharing == Sharing::tiles) {
