@@ -14,6 +14,7 @@ constexpr double kCyclesPerSecond = 3.5e9;
 constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
 constexpr double kCoreCacheBytes = 900 * kKiB;
 constexpr double kSharedCacheBytes = 9 * kMiB;  // what one convolution can count on
+constexpr double kFarBytes = 256 * kKiB;        // an operand past this is worth prefetching
 constexpr double kBlockCycles = 1700;           // setting a block up
 constexpr double kForkCycles = 6000;            // one round of tasks on several threads
 

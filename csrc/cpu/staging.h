@@ -125,7 +125,6 @@ class Region {
   DType dtype_{};
   Strides strides_;
   bool far_ = false, viewable_ = false;
-
   Index step_ = 0;  // elements between the cells of a run
   std::vector<Run> runs_;
   std::vector<Range> gaps_;

@@ -12,7 +12,7 @@ namespace dilconv::cpu {
 // whichever worker is free, so a result must not depend on which one ran it.
 template <class Body>
 void for_each_task(const Launch& launch, int workers, Index tasks, const Body& body) {
-  if (workers == 1 || tasks <= 1) {
+  if (workers == 1 || tasks == 1) {
     for (Index task = 0; task < tasks; ++task) body(task, 0);
     return;
   }

@@ -114,7 +114,7 @@ def test_bias_in_both_directions(layout, dtype, device):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("data", "weights"), itertools.product(LAYOUTS, LAYOUTS))
+@pytest.mark.parametrize(("data", "weights"), [*itertools.product(LAYOUTS, LAYOUTS)])
 def test_memory_format_of_the_output(data, weights, name, device):
     rank = int(name[-2])
     input = laid_out(torch.randn(2, 3, *[5] * rank, device=device), data)

@@ -5,7 +5,7 @@
 // tensor, which staging transposes, and several of a channels-last one, whose cells are then whole
 // stretches of memory.
 #include "cpu/algorithms/algorithms.h"
-#include "cpu/live_taps.h"
+#include "cpu/algorithms/depthwise_rows.h"
 #include "cpu/output_writer.h"
 #include "cpu/split_sums.h"
 
@@ -15,27 +15,6 @@ namespace {
 constexpr Index kMostTaps = 4096;
 constexpr Index kWidestTask = 256;
 constexpr double kMostOutputs = 4096;  // of a block, whose weight gradient is summed in floats
-
-// Where a Box's cells lie: in a tensor with these strides or, with none, staged a vector apart.
-struct Placement {
-  const Box& box;
-  const Strides* strides;
-  Index lanes;
-
-  Index offset(int axis, Index slot) const {
-    return strides ? box.axes[axis].at(slot) * strides->spatial[axis]
-                   : slot * box.stride(axis) * lanes;
-  }
-  Index step(int axis, Index slots) const { return offset(axis, slots) - offset(axis, 0); }
-  Index sample(Index n) const {
-    return strides ? (box.batch.begin + n) * strides->batch : box.cell(n, 0, 0, 0) * lanes;
-  }
-};
-
-// One output position of an outer axis: its offsets, the input's at its first live tap.
-struct Line {
-  Index input, output, first_tap, taps;
-};
 
 template <class Real>
 class Depthwise : public Driver<Real> {
@@ -174,64 +153,15 @@ class Depthwise : public Driver<Real> {
     return part;
   }
 
-  std::vector<DepthwiseTile> tiles_of(const Block& block, const Placement& input,
-                                      const Placement& output) const {
-    std::vector<DepthwiseTile> tiles;
-    if (form_ == kNeighbours) {
-      for (const auto& [slots, taps] : row_tiles(conv, block, kDepthwiseCells, 1)) {
-        tiles.push_back({input.offset(2, slots.begin * block.jumps[2]),
-                         output.offset(2, slots.begin), slots, taps});
-      }
-      return tiles;
-    }
-    const Axis& axis = conv.axes[2];
-    const Lattice& inputs = block.input.axes[2];
-    const Index residues = block.tap_slots(2);
-    for (Index residue = 0; residue < std::min(residues, block.outputs[2]); ++residue) {
-      const Chunks steps(ceil_div(block.outputs[2] - residue, residues), kDepthwiseCells, 1);
-      const Range inside =
-          steps_inside(inputs.at(residue), axis.dilation, inputs.outer_count, axis.input);
-      for (Index t = 0; t < steps.count; ++t) {
-        const Range some = steps[t];
-        const Index slot = residue + some.begin * residues, loads = some.size() + axis.taps - 1;
-        const Index first = std::clamp<Index>(inside.begin - some.begin, 0, loads);
-        tiles.push_back({input.offset(2, slot),
-                         output.offset(2, slot),
-                         some,
-                         {first, std::clamp(inside.end - some.begin, first, loads)}});
-      }
-    }
-    return tiles;
-  }
-
-  // The block's outputs along an outer axis, a sub-grid at a time, since its lines share inputs.
-  std::vector<Line> lines_of(const Block& block, int axis, const Placement& input,
-                             const Placement& output) const {
-    const std::vector<Span> spans = live_spans(conv, block, axis);
-    const Index residues = block.tap_slots(axis);
-    std::vector<Line> lines;
-    lines.reserve(block.outputs[axis]);
-    for (Index residue = 0; residue < residues; ++residue) {
-      auto span = spans.begin();
-      for (Index slot = residue; slot < block.outputs[axis]; slot += residues) {
-        while (span->slots.end <= slot) ++span;
-        const Index first = span->taps.empty() ? 0 : span->taps.begin;
-        lines.push_back({input.offset(axis, block.input_slot(axis, slot) + first * residues),
-                         output.offset(axis, slot), first, span->taps.size()});
-      }
-    }
-    return lines;
-  }
-
   // Runs a row kernel over all the block's rows, having staged its inputs if they need it.
   void sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
              Range channels, Real* weights, Lookahead& lookahead) const {
     const Index lanes = kernels.lanes;
     const Placement input{block.input, in_place_ ? &conv.input : nullptr, lanes};
     const Placement output{block.output, in_place_ ? &conv.output : nullptr, lanes};
-    const std::vector<DepthwiseTile> tiles = tiles_of(block, input, output);
-    const std::vector<Line> lines[] = {lines_of(block, 0, input, output),
-                                       lines_of(block, 1, input, output)};
+    const std::vector<DepthwiseTile> tiles = depthwise_tiles(conv, block, form_, input, output);
+    const std::vector<Line> lines[] = {depthwise_lines(conv, block, 0, input, output),
+                                       depthwise_lines(conv, block, 1, input, output)};
     std::vector<Range> live_slots;
     for (Index t = 0; form_ == kNeighbours && t < conv.axes[2].taps; ++t) {
       live_slots.push_back(block.live_slots(2, conv.axes[2], t));
@@ -319,8 +249,9 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
     return {staged};
   }
   Plan in_place = make_plan<Depthwise>("depthwise", conv, settings, chunks.width, true);
-  if (!std::isfinite(in_place.cost)) return {staged};
+  if (!std::isfinite(in_place.cost)) return {staged};  // no form suits its blocks
   in_place.variant = "in place";
+  // Whether there is a side input, and so whether its strides matter, shows only in the buffers.
   in_place.workspace = std::max(in_place.workspace, staged.workspace);
   in_place.run = [conv, run = std::move(in_place.run), otherwise = staged.run](
                      const Buffers& buffers, const Launch& launch) {

@@ -57,7 +57,6 @@ std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings) {
         Plan plan = (forward ? plan_forward : plan_weight_grad)(conv, settings,
                                                                 {tile, sharing, rows}, fallback);
         plan.variant = tile.name() + (sharing == Sharing::weights ? " by tiles" : " by channels");
-
         if (plan.workspace <= most_bytes && (!best || plan.cost < best->cost))
           best = std::move(plan);
       }

@@ -105,12 +105,8 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
     axis.taps = taps;
     limits.tile[a] = tile.axes[a].outputs;
   }
-  staging_width_ = Chunks(ins.width,
-                          is_planar(conv.input) ? 32
-                          : points > 64         ? 32
-                                                : 64,
-                          kernels.lanes)
-                       .width;
+  const Index staged_channels = is_planar(conv.input) || points > 64 ? 32 : 64;
+  staging_width_ = Chunks(ins.width, staged_channels, kernels.lanes).width;
   limits.run_overhead = run_overhead(conv);
   limits.inputs = room(384 * kKiB, staging_width_);
   limits.outputs = std::min(room(320 * kKiB, panels.width), schedule.rows * tile.outputs());

@@ -18,6 +18,7 @@ class Forward : public Domain {
     const int workers = workspace.workers();
     const Index all_weights = panels.count * slabs() * weights_size();
     const bool shares_weights = sharing == Sharing::weights;
+    far_inputs_ = inputs_size() * sizeof(float) > kFarBytes;
     splits_ = shares_weights ? 1 : std::min(ceil_div(workers, panels.count), blocks_per_batch);
     weights_ = shares_weights ? workspace.shared<float>(conv.groups * all_weights)
                               : workspace.per_worker<float>(weights_size());
@@ -162,7 +163,7 @@ class Forward : public Domain {
     return finite;
   }
 
-  bool far_inputs_ = inputs_size() * 4 > 256 * kKiB;
+  bool far_inputs_;
   Index splits_;  // of a shared batch, when there are more workers than panels
   Slot<float> weights_, inputs_, outputs_;
 };
