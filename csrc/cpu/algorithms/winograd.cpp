@@ -9,6 +9,8 @@ namespace {
 using namespace winograd;
 
 constexpr double kSharedTileBytes = 48 * kMiB;
+// A workspace adds to a model's peak memory, so of two plans nearly as fast the smaller wins.
+constexpr double kWorkspaceThatDoubles = 512 * kMiB;
 
 const char* refusal(const Conv& conv, const Settings& settings) {
   if (!settings.winograd) return "options.winograd is off";
@@ -57,6 +59,7 @@ std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings) {
         Plan plan = (forward ? plan_forward : plan_weight_grad)(conv, settings,
                                                                 {tile, sharing, rows}, fallback);
         plan.variant = tile.name() + (sharing == Sharing::weights ? " by tiles" : " by channels");
+        plan.cost *= 1 + plan.workspace / kWorkspaceThatDoubles;
         if (plan.workspace <= most_bytes && (!best || plan.cost < best->cost))
           best = std::move(plan);
       }

@@ -70,6 +70,31 @@ DILCONV_INLINE void row_of_taps(Vec<Real> (&cells)[Size], const DepthwiseRow<Rea
   }
 }
 
+// A Scaling runs on the registers. Anything more goes through finish_vector.
+template <int Size, class Real>
+DILCONV_INLINE void store_tile(Vec<Real> (&cells)[Size], const DepthwiseRow<Real>& row,
+                               Real* output, Index channel) {
+  if (const Finish<Real>* finish = row.finish) {
+    const Index at = output - static_cast<Real*>(finish->output);
+    const auto* const side = static_cast<const Real*>(finish->side);
+    for (int i = 0; side && i < Size; ++i) {
+      __builtin_prefetch(side + at + row.next_output + i * row.output_cell, 0, 2);
+    }
+    if (!finish->only_scales()) {
+      alignas(kVectorBytes) Real sums[Size * kLanes<Real>];
+      DILCONV_UNROLL
+      for (int i = 0; i < Size; ++i) store(sums + i * kLanes<Real>, cells[i]);
+      return finish_vector<Real>(*finish, sums, kLanes<Real>, {at - channel, row.output_cell, Size},
+                                 channel);
+    }
+    const Scaler<Real> scaler(finish->scaling, channel, kLanes<Real>);
+    DILCONV_UNROLL
+    for (int i = 0; i < Size; ++i) cells[i] = scaler(cells[i], side, at + i * row.output_cell);
+  }
+  DILCONV_UNROLL
+  for (int i = 0; i < Size; ++i, output += row.output_cell) store(output, cells[i]);
+}
+
 template <bool WeightGrad, int Form, int Size, class Real>
 DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const DepthwiseTile& tile,
                                    Index channel, Real* weights) {
@@ -97,16 +122,7 @@ DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const Depthwis
                                     weights + z * row.weight_step[0] + y * row.weight_step[1]);
     }
   }
-  if constexpr (!WeightGrad) {
-    alignas(kVectorBytes) Real sums[Size * kLanes<Real>];
-    Real* target = row.finish ? sums : output + channel;
-    const Index step = row.finish ? kLanes<Real> : row.output_cell;
-    DILCONV_UNROLL
-    for (int i = 0; i < Size; ++i, target += step) store(target, cells[i]);
-    if (!row.finish) return;
-    const Index offset = output - static_cast<Real*>(row.finish->output);
-    finish_vector<Real>(*row.finish, sums, step, {offset, row.output_cell, Size}, channel);
-  }
+  if constexpr (!WeightGrad) store_tile(cells, row, output + channel, channel);
 }
 
 template <bool WeightGrad, int Form, class Real, int... Size>

@@ -145,7 +145,7 @@ template <class Stored, class Real, class... Count>
   auto* const output = static_cast<Stored*>(step.output);
   auto* const side = static_cast<const Stored*>(step.side);
   Index at = cells.offset + channel;
-  if (!step.preactivation && step.activation == Activation::none) {
+  if (step.only_scales()) {
     for (Index i = 0; i < cells.count; ++i, at += cells.step, sums += pitch) {
       store(output + at, scaler(load(sums), side, at, count...), count...);
     }

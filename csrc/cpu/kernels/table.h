@@ -92,6 +92,8 @@ struct Finish {
   Scaling<Real> scaling;
   Activation activation;
   Real slope;
+
+  bool only_scales() const { return !preactivation && activation == Activation::none; }
 };
 
 // Evenly spaced cells of such tensors. `offset` is that of the first cell's channel 0.
