@@ -33,7 +33,7 @@ def find(folder: str, pattern: str) -> list[str]:
 def cpu_library() -> Extension:
     library = cpp_extension.CppExtension(
         "dilconv._cpu",
-        [*find("cpu", "*.cpp"), "csrc/bindings/cpu_module.cpp"],
+        [*find("cpu", "*.cpp"), "csrc/torch/cpu_module.cpp"],
         include_dirs=[str(SOURCES.resolve()), pybind11.get_include()],
         extra_compile_args=[*HOST_FLAGS, STABLE_ABI],
         depends=find(".", "*.h"),
@@ -80,7 +80,7 @@ def cuda_libraries() -> list[Extension]:
         return []
     library = cpp_extension.CUDAExtension(
         "dilconv._cuda",
-        [*find("cuda", "*.cu"), *find("cuda", "*.cpp"), "csrc/bindings/cuda_module.cpp"],
+        [*find("cuda", "*.cu"), *find("cuda", "*.cpp"), "csrc/torch/cuda_module.cpp"],
         include_dirs=[str(SOURCES.resolve()), pybind11.get_include()],
         extra_compile_args={"cxx": HOST_FLAGS, "nvcc": DEVICE_FLAGS},
         depends=[*find(".", "*.h"), *find(".", "*.cuh")],

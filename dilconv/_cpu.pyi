@@ -1,4 +1,4 @@
-# The native library. Its interface is in csrc/bindings.
+# The native library. Its interface is in csrc/torch.
 from typing import Any
 
 def __getattr__(name: str) -> Any: ...

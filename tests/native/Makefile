@@ -94,16 +94,16 @@ $(foreach suffix,cpp cu,$(eval $(call cuda_rules,$(suffix))))
 python: $(BUILD)/python/_cuda.so
 	PYTHONPATH=$(abspath $(<D)):$(CURDIR)/emulator $(PYTHON) -m pytest -p emulated_library \
 	  $(or $(ARGS),$(patsubst %,../conv/test_conv_%.py,kernels fused known_answers tensorflow))
-$(BUILD)/python/bindings/%.o: PYTHON_INCLUDES = $(shell $(PYTHON) -m pybind11 --includes)
-$(BUILD)/python/_cuda.so: $(call objects,python,bindings/cuda_module $(CUDA_SOURCES)) $(RUNTIME)
+$(BUILD)/python/torch/%.o: PYTHON_INCLUDES = $(shell $(PYTHON) -m pybind11 --includes)
+$(BUILD)/python/_cuda.so: $(call objects,python,torch/cuda_module $(CUDA_SOURCES)) $(RUNTIME)
 	$(CXX) -shared $^ -o $@
 
 # Each fault is a source file, a sed edit of it, and a pattern that the failure must print.
 FAULTS := barrier overrun
-barrier.source := cuda/packing
+barrier.source := cuda/conv/packing
 barrier.edit := /slot = values/{n;/sync_block/d}
 barrier.symptom := FAILED seed
-overrun.source := cuda/direct
+overrun.source := cuda/conv/direct
 overrun.edit := s/cell < axis.input/cell <= axis.input/
 overrun.symptom := heap-buffer-overflow
 

@@ -8,9 +8,9 @@
 #include "core/plan.h"
 
 #ifdef DILCONV_TEST_CUDA
-#include "cuda/backend.h"
+#include "cuda/conv/backend.h"
 #else
-#include "cpu/backend.h"
+#include "cpu/conv/backend.h"
 #endif
 
 namespace dilconv::test {

@@ -1,6 +1,6 @@
 // Window reductions, a tile at a time. A tile's inputs are reduced one axis after another between
 // two scratch buffers that stay in cache, so each tensor crosses the memory bus once.
-#include "cpu/threads.h"
+#include "cpu/runtime/threads.h"
 #include "cpu/window/backend.h"
 #include "cpu/window/schedule.h"
 

@@ -1,8 +1,8 @@
 // Scans. A task takes a band of columns down the whole axis, through scratch memory a block at a
 // time. Lines that are short share a block.
-#include "cpu/threads.h"
+#include "cpu/runtime/threads.h"
 #include "cpu/window/backend.h"
-#include "cpu/window/kernels.h"
+#include "cpu/window/window_kernels.h"
 
 namespace dilconv::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // The gradient of max and min. A task owns a slab of input rows in one batch entry and visits, in
 // order, the output rows that can reach it. So no two threads share a cell, and sums repeat
 // exactly.
-#include "cpu/threads.h"
+#include "cpu/runtime/threads.h"
 #include "cpu/window/backend.h"
-#include "cpu/window/kernels.h"
+#include "cpu/window/window_kernels.h"
 
 namespace dilconv::cpu {
 namespace {

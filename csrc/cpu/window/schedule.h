@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "cpu/window/kernels.h"
+#include "cpu/window/window_kernels.h"
 
 namespace dilconv::cpu::window {
 

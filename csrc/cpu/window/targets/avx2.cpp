@@ -1,9 +1,9 @@
-#include "cpu/window/kernels.h"
+#include "cpu/window/window_kernels.h"
 
 #include "cpu/targets/avx2.h"
 
 #ifdef DILCONV_TARGET
-#include "cpu/window/kernels/table.h"
+#include "cpu/window/targets/fill_window_kernels.h"
 #endif
 
 #include "cpu/targets/end.h"

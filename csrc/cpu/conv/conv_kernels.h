@@ -1,0 +1,221 @@
+// The vector kernels that convolution drivers call: one table per instruction set and Real, the
+// type that sums are kept in. Kernels never allocate, throw or choose.
+#pragma once
+
+#include "core/conv_problem.h"
+#include "core/plan.h"
+#include "cpu/conv/winograd/points.h"
+#include "cpu/runtime/lookahead.h"
+
+namespace dilconv::cpu {
+
+// Pairs staged[r * pitch + c] with tensor[r * row_stride + c * column_stride].
+struct Patch {
+  Index rows, columns;
+  Index row_stride, column_stride;
+  Index pitch;
+  bool fill;       // a load zeroes the rest of each row's last vector
+  Index next = 0;  // in the tensor, from this patch to the one that follows
+};
+
+// A stretch of a reduction: where it starts in either operand, and its length.
+struct Segment {
+  Index a, b, depth;
+};
+
+// Which row of `a` feeds which row of `c`.
+struct RowPair {
+  Index a, c;
+};
+
+// c[r][v] (+)= the sum over segments s and k < s.depth of
+//   a[r * a_row + s.a + k * a_step] * vector v of b[s.b + k * b_step].
+template <class Real>
+struct Product {
+  const Real* a = nullptr;
+  const Real* b = nullptr;
+  Real* c = nullptr;
+  Index rows = 0, vectors = 0;
+  Index a_row = 0, a_step = 0, b_step = 0, c_row = 0;
+  const RowPair* row_pairs = nullptr;  // null: row r feeds row r
+  const Segment* segments = nullptr;
+  Index segment_count = 0;
+  bool accumulate = false;
+  const Real* start = nullptr;  // otherwise: a row to add to each, if not null
+  Lookahead* lookahead = nullptr;
+};
+
+constexpr int kProductRows = 6;
+
+// sums[i][j] += a[i * a_row + s.a + k] * b[j * b_row + s.b + k] over segments s and k < s.depth.
+// Each sum is a vector, whose lanes are still to be added up.
+template <class Real>
+struct RowProducts {
+  const Real* a;
+  const Real* b;
+  Real* sums;
+  Index a_rows, b_rows;
+  Index a_row, b_row;
+  const Segment* segments;
+  Index segment_count;
+  Lookahead* lookahead;
+};
+
+// clamp(scale * sum + side_scale * side + bias)
+template <class Real>
+struct Scaling {
+  const Real* scales;  // per channel, or null for `scale`
+  const Real* bias;    // per channel, or null
+  Real scale, side_scale;
+  Real lowest, highest;
+  bool integer_sums;  // they hold int32
+};
+
+// A Scaling of staged sums, on rows of whole vectors.
+template <class Real>
+struct Affine {
+  Real* values;
+  const Real* side;  // laid out as `values`; may be null
+  Index rows, columns, pitch;
+  Index first_channel;
+  bool channel_per_row;  // otherwise per column
+  Scaling<Real> scaling;
+};
+
+// The whole epilogue and the store in one pass, for tensors that share their strides and have their
+// channels adjacent.
+template <class Real>
+struct Finish {
+  void* output;
+  const void* side;     // may be null
+  void* preactivation;  // may be null
+  Scaling<Real> scaling;
+  Activation activation;
+  Real slope;
+
+  bool only_scales() const { return !preactivation && activation == Activation::none; }
+};
+
+// Evenly spaced cells of such tensors. `offset` is that of the first cell's channel 0.
+struct Cells {
+  Index offset, step, count;
+};
+
+constexpr int kDepthwiseCells = 8;
+
+// Up to kDepthwiseCells outputs of a row.
+struct DepthwiseTile {
+  Index input, output;  // from the row's
+  Range slots;          // if they are neighbours; otherwise only the count holds
+  Range live;           // the taps that any neighbour needs, or a sub-grid's inputs that exist
+};
+
+// How a tile's outputs lie: side by side, or along one sub-grid for a row of that many taps.
+enum DepthwiseForm { kNeighbours, kSliding3, kSliding5, kSliding7, kDepthwiseForms };
+
+// One row of outputs. Pointers are at the first live outer tap.
+template <class Real>
+struct DepthwiseRow {
+  const Real* input;
+  Real* weight;
+  Real* output;
+  Index outer_taps[2];
+  Index input_step[kAxes], weight_step[kAxes];  // per tap
+  Index input_cell, output_cell;                // between a tile's outputs
+  Index next_input, next_output;  // to the next row, which is fetched unless that output is 0
+  // At least a vector of adjacent channels. The last vector overlaps the one before it.
+  Range channels;
+  Index weight_vector;
+  const DepthwiseTile* tiles;
+  Index tile_count;
+  const Range* live_slots;     // per tap along the row
+  const Finish<Real>* finish;  // null: sums are stored as they are
+  Lookahead* lookahead;
+};
+
+// A one-axis Winograd transform of lines[0] x lines[1] lines, each `vectors` wide.
+struct LineTransform {
+  const float* source;
+  float* target;
+  Index source_step, target_step;  // along the line
+  Index lines[2], source_strides[2], target_strides[2];
+  Index vectors;
+  // From the side in the Winograd domain to what the next call will touch, or 0 to fetch nothing.
+  Index ahead = 0;
+};
+
+// False when a transform out of the Winograd domain produced a non-finite value.
+using TransformKernel = bool (*)(const LineTransform&);
+
+// A multiplication that takes `channels` narrow values per 32-bit word, in place of one Real.
+template <class Real>
+struct Multiplier {
+  int channels = 1;
+  bool integer_sums = false;
+  bool unsigned_a = false;  // `a` is held plus 128
+  void (*multiply)(const Product<Real>&) = nullptr;
+  // Adds 128 to each byte of `count` words. Only with `unsigned_a`.
+  void (*make_unsigned)(Real* words, Index count) = nullptr;
+  // Turns each row of `columns` values into words, in place.
+  void (*pack_columns)(Real* values, Index rows, Index columns, Index pitch) = nullptr;
+  // Writes `width` words, from `rows` <= channels rows of values `pitch` apart and zeros after.
+  void (*pack_rows)(const Real* values, Index rows, Index pitch, Real* words,
+                    Index width) = nullptr;
+};
+
+constexpr int kStoredTypes = static_cast<int>(DType::int8) + 1;
+
+template <class Real>
+struct Kernels {
+  int lanes = 0;
+  int product_vectors = 0;  // the width of the product's register tile
+  int row_tile = 0;         // the side of the register tile of row_products
+
+  // By DType.
+  void (*load[kStoredTypes])(const void* tensor, Real* staged, const Patch&) = {};
+  void (*store[kStoredTypes])(void* tensor, const Real* staged, const Patch&) = {};
+  void (*finish[kStoredTypes])(const Finish<Real>&, const Real* sums, Index pitch, Cells,
+                               Range channels) = {};
+
+  // `bfloat16_dot` and `int8_dot` need processor extensions.
+  Multiplier<Real> plain, bfloat16_dot, int8_dot, int8_pairs;
+  void (*row_products)(const RowProducts<Real>&) = nullptr;
+  // By whether it is the weight gradient's, then by form.
+  void (*depthwise[2][kDepthwiseForms])(const DepthwiseRow<Real>&) = {};
+  // By kind, number of points and length outside the Winograd domain. float only.
+  TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
+                            [winograd::kMostPoints + 1] = {};
+
+  // Counts are multiples of `lanes` from here on.
+  void (*affine)(const Affine<Real>&) = nullptr;
+  void (*activate)(Activation, Real slope, Real* values, Index count) = nullptr;
+  void (*activation_grad)(Activation, Real slope, Real* grad, const Real* saved,
+                          Index count) = nullptr;
+  // sums[c] += values[r * pitch + c] over the rows, for c < count.
+  void (*add_rows)(Real* sums, const Real* values, Index rows, Index pitch, Index count) = nullptr;
+  void (*zero)(Real* values, Index rows, Index pitch, Index count) = nullptr;  // any count
+};
+
+#define DILCONV_DECLARE_KERNELS(target) \
+  namespace target {                    \
+  template <class Real>                 \
+  const Kernels<Real>& kernels();       \
+  }
+DILCONV_DECLARE_KERNELS(generic)
+DILCONV_DECLARE_KERNELS(avx2)
+DILCONV_DECLARE_KERNELS(avx512)
+DILCONV_DECLARE_KERNELS(neon)
+#undef DILCONV_DECLARE_KERNELS
+
+template <class Real>
+const Kernels<Real>& kernels_for([[maybe_unused]] Isa isa) {
+#if defined(__x86_64__)
+  if (isa == Isa::avx512) return avx512::kernels<Real>();
+  if (isa == Isa::avx2) return avx2::kernels<Real>();
+#elif defined(__aarch64__)
+  if (isa == Isa::neon) return neon::kernels<Real>();
+#endif
+  return generic::kernels<Real>();
+}
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,101 @@
+// The cost model: cycles on one core that issues two vector multiply-adds a cycle.
+// Its coefficients, here and in the drivers, are fitted to timings. Only the ranking of plans
+// matters, so one set serves every processor.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/conv/staging/staging.h"
+
+namespace dilconv::cpu {
+
+constexpr double kCyclesPerSecond = 3.5e9;
+constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
+constexpr double kCoreCacheBytes = 900 * kKiB;
+constexpr double kSharedCacheBytes = 9 * kMiB;  // what one convolution can count on
+constexpr double kFarBytes = 256 * kKiB;        // an operand past this is worth prefetching
+constexpr double kBlockCycles = 1700;           // setting a block up
+constexpr double kForkCycles = 6000;            // one round of tasks on several threads
+
+// The threads worth waking for this many multiply-adds.
+inline int workers_for(const Conv& conv, const Settings& settings) {
+  const double per_output = conv.in_channels * static_cast<double>(conv.taps()) + 64;
+  const double work = conv.outputs() * conv.groups * conv.out_channels * per_output;
+  return static_cast<int>(std::clamp<double>(work / 4e5, 1, settings.threads));
+}
+
+// Shrinks per-worker buffers once there are so many workers that they would pass the memory limit.
+inline double buffer_scale(int workers) { return std::min(1.0, 32.0 / workers); }
+
+// The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
+inline double cycles_per_byte(double footprint) {
+  const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
+  return (3 * past(kCoreCacheBytes) + 10 * past(kSharedCacheBytes)) / 64;
+}
+
+// Elapsed cycles when `tasks` equal tasks share `cycles` of work.
+inline double elapsed(double cycles, double tasks, int workers) {
+  return cycles / tasks * std::ceil(tasks / workers) + (workers > 1 && tasks > 1 ? kForkCycles : 0);
+}
+
+// One call of Multiplier::multiply.
+template <class Real>
+double product_cycles(const Kernels<Real>& kernels, double rows, double columns, double depth,
+                      double segments) {
+  const double vectors = std::ceil(columns / kernels.lanes);
+  const double row_tiles = std::ceil(rows / kProductRows);
+  const double column_tiles = std::ceil(vectors / kernels.product_vectors);
+  const double r = rows / row_tiles, v = vectors / column_tiles;
+  const double step = r * v / 2 + 0.62 + 0.42 * std::max(0.0, 5 - r * v / 2);
+  return 68 + row_tiles * column_tiles * (step * depth + 1.8 * segments + 6.4 + 0.92 * r * v);
+}
+
+// Staging one tensor's blocks, `channels` at a time, per such set of channels.
+template <class Real>
+double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides& strides,
+                   const Traffic& traffic, double channels, bool staged_planar) {
+  const double lanes = kernels.lanes;
+  const double along = std::ceil(traffic.run / lanes), across = std::ceil(channels / lanes);
+  const bool planar = is_planar(strides);
+  const double vectors = planar != staged_planar ? 3.4 * along * across * lanes
+                         : planar                ? 1.8 * along * channels
+                                                 : 1.3 * traffic.run * across;
+  const double gap = planar ? traffic.step * strides.spatial[2] : 1;
+  const double picking = gap == 1 ? 0 : along * channels * (gap == 2 ? 1.8 : lanes);
+  const double bytes = element_size(conv.dtype);
+  // Each separate stretch of memory costs some lines more than its length.
+  const double cell_bytes = channels * bytes, apart = traffic.step * strides.spatial[2] * bytes;
+  const double stretches = planar ? channels : apart > cell_bytes + 64 ? traffic.run : 1;
+  const double moved = traffic.run * (planar          ? cell_bytes * std::min(gap, 4.0)
+                                      : stretches > 1 ? cell_bytes
+                                                      : std::max(apart, cell_bytes));
+  const double tensor_bytes = std::abs(strides.batch) * bytes * conv.batch;
+  const double per_line = 0.63 + 1.1 * 64 * cycles_per_byte(tensor_bytes);
+  return traffic.cells / traffic.run *
+         (65 + vectors + picking + per_line * (moved / 64 + 1.4 * stretches));
+}
+
+// For BlockLimits. A channels-first run is a separate stretch of memory for every channel.
+inline double run_overhead(const Conv& conv) {
+  return is_planar(conv.input) || is_planar(conv.output) ? 24 : 8;
+}
+
+// What is left of a copy's cycles when the tensor is used in place: its memory still has to move.
+constexpr double kInPlaceShare = 0.4;
+
+// The share of its copy_cycles that a tensor costs a driver that wants views. Only pointwise
+// problems are sure to get them.
+inline double viewed_share(const Conv& conv, const Strides& strides, bool wants_view) {
+  const bool pointwise = conv.taps() == 1 && conv.input_cells() == conv.output_cells();
+  return wants_view && pointwise && conv.holds_vectors(strides) ? kInPlaceShare : 1;
+}
+
+// Staging a whole weight once.
+template <class Real>
+double weight_cycles(const Kernels<Real>& kernels, const Conv& conv) {
+  return 17 * conv.groups * conv.taps() * conv.in_channels *
+         ceil_div(conv.out_channels, kernels.lanes);
+}
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,264 @@
+// Depthwise convolution: one input and one output channel per group, with vectors across groups.
+//
+// Weights are staged as [vector of channels][tap]. Tensors that already hold such vectors are used
+// in place; others are staged as [vector][cell]. A task takes one vector of a channels-first
+// tensor, which staging transposes, and several of a channels-last one, whose cells are then whole
+// stretches of memory.
+#include "cpu/conv/depthwise/rows.h"
+#include "cpu/conv/driver.h"
+#include "cpu/conv/split_sums.h"
+#include "cpu/conv/staging/output_writer.h"
+
+namespace dilconv::cpu {
+namespace {
+
+constexpr Index kMostTaps = 4096;
+constexpr Index kWidestTask = 256;
+constexpr double kMostOutputs = 4096;  // of a block, whose weight gradient is summed in floats
+
+template <class Real>
+class Depthwise : public Driver<Real> {
+  using Base = Driver<Real>;
+  using Base::blocking, Base::conv, Base::kernels, Base::room;
+
+ public:
+  using Base::workspace;
+
+  Depthwise(const Conv& problem, const Settings& settings, Index channels, bool in_place)
+      : Base(problem, settings), in_place_(in_place) {
+    const bool planar = is_planar(conv.input) && is_planar(conv.output);
+    chunks_ = Chunks(conv.groups, channels, kernels.lanes);
+    const Index width = chunks_.width;
+    const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
+    blocking = Blocking(
+        conv, {.inputs = in_place ? 0x1p40 : room(512 * kKiB, width),
+               .outputs = std::min(in_place ? kMostOutputs : room(192 * kKiB, width), share),
+               .row_jump = 2,
+               .run_overhead = planar ? 16.0 : 4.0});
+    input_slice_ = spread_pitch<Real>(blocking.input_cells() * kernels.lanes);
+    output_slice_ = spread_pitch<Real>(blocking.output_cells() * kernels.lanes);
+    const Index vectors = width / kernels.lanes;
+    const Index staged_vectors = in_place ? 0 : vectors;
+    inputs_ = workspace.template per_worker<Real>(staged_vectors * input_slice_);
+    outputs_ = workspace.template per_worker<Real>(staged_vectors * output_slice_);
+
+    const Block block = blocking.block(0);
+    const double row = block.outputs[2], rows = conv.outputs() / row;
+    const double outer_taps =
+        conv.axes[0].taps * conv.axes[1].taps * conv.live_share(0) * conv.live_share(1);
+    // Cycles for a row of outputs and a row of taps, in either form.
+    const double taps = conv.axes[2].taps, residues = block.tap_slots(2);
+    double tiles = std::ceil(row / kDepthwiseCells);
+    double row_cycles = tiles * (3 + 7 * taps * std::min(1.0, conv.live_share(2) + 4 / row));
+    // Neighbouring slots must be evenly spaced, which in a tensor they may not be.
+    const Lattice& slots = block.output.axes[2];
+    if (in_place && residues > 1 && residues < slots.outer_step && slots.outer_count > 1) {
+      row_cycles = HUGE_VAL;
+    }
+    if (block.jumps[2] == 1 && (taps == 3 || taps == 5 || taps == 7)) {
+      const double sliding_tiles = residues * std::ceil(row / residues / kDepthwiseCells);
+      const double sliding_cycles =
+          sliding_tiles * (3 + taps * std::max(row / sliding_tiles / 2, 3.0));
+      if (sliding_cycles + 20 * sliding_tiles / outer_taps < row_cycles + 20 * tiles / outer_taps) {
+        form_ = static_cast<DepthwiseForm>(kSliding3 + (conv.axes[2].taps - 3) / 2);
+        tiles = sliding_tiles;
+        row_cycles = sliding_cycles;
+      }
+    }
+    const Index most = chunks_[0].size();
+    const double copying =
+        copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), most, false) +
+        copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), most, false);
+    const double work =
+        chunks_.count *
+        (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
+         (in_place ? kInPlaceShare : 1) * copying + blocking.count() * kBlockCycles);
+    const int workers = workspace.workers();
+    if (conv.pass == Pass::forward) {
+      weights_ = workspace.template per_worker<Real>(conv.taps() * width);
+      spare_ = workspace.template per_worker<Real>(staged_vectors * output_slice_);
+      this->cycles = elapsed(work, chunks_.count * blocking.count(), workers);
+    } else {
+      sums_ = SplitSums<Real>({chunks_.count, blocking.count(), 1, conv.taps() * width,
+                               rows * tiles / blocking.count()},
+                              workspace);
+      this->cycles = elapsed(work * sums_.imbalance(), workers, workers);
+    }
+  }
+
+  void run(const Buffers& buffers, const Launch& launch) const {
+    conv.pass == Pass::forward ? forward(buffers, launch) : weight_grad(buffers, launch);
+  }
+
+ private:
+  void forward(const Buffers& buffers, const Launch& launch) const {
+    const Index blocks = blocking.count();
+    for_each_task(launch, workspace.workers(), chunks_.count * blocks, [&](Index task, int worker) {
+      const auto [chunk, index] = this->split(task, chunks_.count);
+      const auto [next_chunk, next_index] = this->split(task + 1, chunks_.count);
+      const Range channels = chunks_[chunk];
+      const Block block = blocking.block(index);
+      if (block.empty()) return;
+      Real* const weights = workspace.at(weights_, launch, worker);
+      for (Index c = 0; c < channels.size(); c += kernels.lanes) {
+        weights_of(channels, c, weights).load(kernels, conv, buffers[kWeight]);
+      }
+      Lookahead lookahead = this->new_lookahead(launch, worker);
+      if (in_place_) return sweep(buffers, launch, worker, block, channels, weights, lookahead);
+      const OutputWriter<Real> writer(kernels, conv, buffers, block,
+                                      workspace.at(spare_, launch, worker));
+      writer.anticipate(lookahead, channels);
+      this->anticipate(lookahead, buffers, next_index, chunks_[next_chunk]);
+      sweep(buffers, launch, worker, block, channels, weights, lookahead);
+      writer.write(channels, staged(outputs_, output_slice_, launch, worker));
+    });
+  }
+
+  void weight_grad(const Buffers& buffers, const Launch& launch) const {
+    sums_.run(
+        kernels, workspace, launch,
+        [&](Index chunk, Index index, Real* sums, int worker) {
+          const Block block = blocking.block(index);
+          if (block.empty()) return;
+          Lookahead lookahead = this->new_lookahead(launch, worker);
+          if (!in_place_) {
+            Region::output(conv, conv.output, block)
+                .load(kernels, buffers[kOutput], chunks_[chunk],
+                      staged(outputs_, output_slice_, launch, worker));
+            const bool last = index + 1 == blocking.count() && chunk + 1 < chunks_.count;
+            this->anticipate(lookahead, buffers, last ? 0 : index + 1, chunks_[chunk + last],
+                             chunks_[chunk + last]);
+          }
+          sweep(buffers, launch, worker, block, chunks_[chunk], sums, lookahead);
+        },
+        [&](Index chunk, Index, Real* sums, int) {
+          for (Index c = 0; c < chunks_[chunk].size(); c += kernels.lanes) {
+            weights_of(chunks_[chunk], c, sums).store(kernels, conv, buffers[kWeight]);
+          }
+        });
+  }
+
+  Staged<Real> staged(Slot<Real> slot, Index slice_stride, const Launch& launch, int worker) const {
+    return {workspace.at(slot, launch, worker), kernels.lanes, false, kernels.lanes, slice_stride};
+  }
+
+  // The vector that starts `c` channels into `channels` or, in place, that ends with them.
+  StagedWeights<Real> weights_of(Range channels, Index c, Real* data) const {
+    const Index first =
+        in_place_ ? std::min(channels.begin + c, channels.end - kernels.lanes) : channels.begin + c;
+    auto part = StagedWeights<Real>::of(conv, first, {0, 1}, {0, 1}, data + c * conv.taps(), 0,
+                                        kernels.lanes);
+    part.lanes = std::min<Index>(kernels.lanes, channels.end - first);
+    part.lane_stride = conv.weight_group;
+    return part;
+  }
+
+  // Runs a row kernel over all the block's rows, having staged its inputs if they need it.
+  void sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
+             Range channels, Real* weights, Lookahead& lookahead) const {
+    const Index lanes = kernels.lanes;
+    const Placement input{block.input, in_place_ ? &conv.input : nullptr, lanes};
+    const Placement output{block.output, in_place_ ? &conv.output : nullptr, lanes};
+    const std::vector<DepthwiseTile> tiles = depthwise_tiles(conv, block, form_, input, output);
+    const std::vector<Line> lines[] = {depthwise_lines(conv, block, 0, input, output),
+                                       depthwise_lines(conv, block, 1, input, output)};
+    std::vector<Range> live_slots;
+    for (Index t = 0; form_ == kNeighbours && t < conv.axes[2].taps; ++t) {
+      live_slots.push_back(block.live_slots(2, conv.axes[2], t));
+    }
+    const Finish<Real> finish = finish_of<Real>(conv, buffers);
+    const Index apart = form_ == kNeighbours ? 1 : block.tap_slots(2);
+    DepthwiseRow<Real> row{};
+    for (Index a = kAxes - 1, step = lanes; a >= 0; step *= conv.axes[a--].taps) {
+      row.input_step[a] = input.step(a, block.tap_slots(a));
+      row.weight_step[a] = step;
+    }
+    row.input_cell = input.step(2, apart * block.jumps[2]);
+    row.output_cell = output.step(2, apart);
+    row.channels = in_place_ ? channels : Range{0, lanes};
+    row.weight_vector = conv.taps() * lanes;
+    row.tiles = tiles.data();
+    row.tile_count = tiles.size();
+    row.live_slots = live_slots.data();
+    row.finish = in_place_ && has_epilogue(conv, buffers) ? &finish : nullptr;
+    row.lookahead = &lookahead;
+    // The row kernels count their work in cells.
+    lookahead.spread_over(block.output.cells() * ceil_div(channels.size(), lanes));
+
+    const auto row_kernel = kernels.depthwise[conv.pass == Pass::weight_grad][form_];
+    const auto run_rows = [&](const Real* inputs, Real* outputs, Real* taps) {
+      for (Index n = 0; n < block.output.batch.size(); ++n) {
+        for (const Line& z : lines[0]) {
+          for (const Line& y : lines[1]) {
+            const Line& next = &y == &lines[1].back() ? y : (&y)[1];
+            row.outer_taps[0] = z.taps;
+            row.outer_taps[1] = y.taps;
+            row.weight = taps + z.first_tap * row.weight_step[0] + y.first_tap * row.weight_step[1];
+            row.input = inputs + (input.sample(n) + z.input + y.input);
+            row.output = outputs + (output.sample(n) + z.output + y.output);
+            // Of the next row's inputs, only those of its last outer tap are new.
+            row.next_input = next.input - y.input + (z.taps - 1) * row.input_step[0] +
+                             (next.taps - 1) * row.input_step[1];
+            row.next_output = in_place_ ? next.output - y.output : 0;
+            row_kernel(row);
+          }
+        }
+      }
+    };
+    if (in_place_) {
+      return run_rows(static_cast<const Real*>(buffers[kInput]),
+                      static_cast<Real*>(buffers[kOutput]), weights);
+    }
+    const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
+    const Staged<Real> outputs = staged(outputs_, output_slice_, launch, worker);
+    Region::input(conv, block, Zeros::none).load(kernels, buffers[kInput], channels, inputs);
+    for (Index c = 0; c < channels.size(); c += lanes) {
+      run_rows(inputs.at(0, c), outputs.at(0, c), weights + c * conv.taps());
+    }
+  }
+
+  bool in_place_;
+  DepthwiseForm form_ = kNeighbours;
+  Chunks chunks_;
+  Index input_slice_, output_slice_;
+  Slot<Real> inputs_, outputs_, weights_, spare_;
+  SplitSums<Real> sums_;
+};
+
+}  // namespace
+
+std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
+  if (conv.in_channels != 1 || conv.out_channels != 1) {
+    return {declined("depthwise", "more than one input or output channel per group")};
+  }
+  const Index most = conv.dtype == DType::int8 ? kExactInt8Terms : kMostTaps;
+  if (conv.taps() > most) {
+    return {declined("depthwise", "more than " + std::to_string(most) + " taps")};
+  }
+  // Wider tasks read longer stretches of a channels-last tensor, but their blocks are smaller.
+  const Index lanes =
+      kernels_for<float>(settings.isa).lanes / (conv.dtype == DType::float64 ? 2 : 1);
+  Plan staged = make_plan<Depthwise>("depthwise", conv, settings, lanes, false);
+  for (Index width = 2 * lanes; !is_planar(conv.output) && width <= kWidestTask; width *= 2) {
+    Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width, false);
+    if (wider.cost < staged.cost) staged = std::move(wider);
+  }
+  const Chunks chunks(conv.groups, kWidestTask, lanes);
+  if (!conv.addresses_in_place() || !conv.holds_vectors(conv.output) ||
+      chunks[chunks.count - 1].size() < lanes) {
+    return {staged};
+  }
+  Plan in_place = make_plan<Depthwise>("depthwise", conv, settings, chunks.width, true);
+  if (!std::isfinite(in_place.cost)) return {staged};  // no form suits its blocks
+  in_place.variant = "in place";
+  // Whether there is a side input, and so whether its strides matter, shows only in the buffers.
+  in_place.workspace = std::max(in_place.workspace, staged.workspace);
+  in_place.run = [conv, run = std::move(in_place.run), otherwise = staged.run](
+                     const Buffers& buffers, const Launch& launch) {
+    (can_finish(conv, buffers) ? run : otherwise)(buffers, launch);
+  };
+  if (staged.cost < in_place.cost) return {staged, in_place};
+  return {in_place, staged};
+}
+
+}  // namespace dilconv::cpu

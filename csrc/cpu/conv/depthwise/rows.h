@@ -1,0 +1,39 @@
+// A block as the depthwise row kernels take it: tiles along a row, and lines along the other axes.
+#pragma once
+
+#include <vector>
+
+#include "cpu/conv/blocking.h"
+#include "cpu/conv/conv_kernels.h"
+
+namespace dilconv::cpu {
+
+// Where a Box's cells lie: in a tensor with these strides or, with none, staged a vector apart.
+struct Placement {
+  const Box& box;
+  const Strides* strides;
+  Index lanes;
+
+  Index offset(int axis, Index slot) const {
+    return strides ? box.axes[axis].at(slot) * strides->spatial[axis]
+                   : slot * box.stride(axis) * lanes;
+  }
+  Index step(int axis, Index slots) const { return offset(axis, slots) - offset(axis, 0); }
+  Index sample(Index n) const {
+    return strides ? (box.batch.begin + n) * strides->batch : box.cell(n, 0, 0, 0) * lanes;
+  }
+};
+
+// One output position of an outer axis: its offsets, the input's at its first live tap.
+struct Line {
+  Index input, output, first_tap, taps;
+};
+
+std::vector<DepthwiseTile> depthwise_tiles(const Conv&, const Block&, DepthwiseForm,
+                                           const Placement& input, const Placement& output);
+
+// A sub-grid at a time, since its lines share inputs.
+std::vector<Line> depthwise_lines(const Conv&, const Block&, int axis, const Placement& input,
+                                  const Placement& output);
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,178 @@
+// The direct forward pass's weights, in parts of one group, one panel of outputs and one chunk of
+// inputs. A part is [tap][word of inputs][output].
+#pragma once
+
+#include <cstring>
+
+#include "cpu/conv/cost.h"
+#include "cpu/runtime/threads.h"
+#include "cpu/runtime/workspace.h"
+
+namespace dilconv::cpu {
+
+// Packing all weights ahead sends them through memory three times. With few outputs it is cheaper
+// for each task to pack a part just before it uses it.
+enum class Packing { ahead, in_task };
+
+template <class Real>
+class PackedWeights {
+ public:
+  static constexpr Index kPanelBytes = 256, kPanelWidth = kPanelBytes / sizeof(Real);
+
+  PackedWeights(const Conv& conv, const Kernels<Real>& kernels, const Multiplier<Real>& multiplier,
+                Index most_inputs, Packing packing, Workspace& workspace)
+      : ahead(packing == Packing::ahead),
+        panels(conv.out_channels, kPanelWidth, kernels.lanes),
+        ins(conv.in_channels, most_inputs, kPackedInputs),
+        words(ceil_div(ins[0].size(), multiplier.channels)),
+        conv_(conv),
+        kernels_(kernels),
+        multiplier_(multiplier),
+        as_words_(as_words(conv, &Conv::weight, multiplier.channels)) {
+    packed_ = ahead ? workspace.shared<Real>(parts() * part_size())
+                    : workspace.per_worker<Real>(part_size());
+    if (multiplier.unsigned_a) {
+      offsets_ = workspace.shared<Real>(parts() * conv.taps() * kPanelWidth);
+    }
+    if (multiplier.pack_rows) {
+      unpacked_ = workspace.per_worker<Real>(conv.taps() * kPackedInputs * panels.width);
+    }
+  }
+
+  Index tap_pitch() const { return words * panels.width; }
+  Index part_size() const { return conv_.taps() * tap_pitch(); }
+  Index parts() const { return conv_.groups * panels.count * ins.count; }
+  double bytes() const { return static_cast<double>(parts()) * part_size() * sizeof(Real); }
+  Index part_of(Index group, Index panel, Index chunk) const {
+    return (group * panels.count + panel) * ins.count + chunk;
+  }
+
+  // Before any task.
+  void prepare(const Buffers& buffers, const Workspace& workspace, const Launch& launch) const {
+    if (!ahead) return;
+    for_each_task(launch, workspace.workers(), parts(),
+                  [&](Index part, int worker) { pack(buffers, workspace, launch, worker, part); });
+  }
+
+  // Good until the worker's next call.
+  const Real* get(const Buffers& buffers, const Workspace& workspace, const Launch& launch,
+                  int worker, Index part) const {
+    if (!ahead) pack(buffers, workspace, launch, worker, part);
+    return place(workspace, launch, worker, part);
+  }
+
+  // Lists what get() and a product over this box of taps will read.
+  void anticipate(Lookahead& lookahead, const Buffers& buffers, const Workspace& workspace,
+                  const Launch& launch, Index part, const std::array<Range, kAxes>& taps) const {
+    if (!ahead) {
+      const auto [group, outs, some] = locate(part);
+      return StagedWeights<Real>::of(conv_, group, outs, some, nullptr, 0, 0)
+          .anticipate(lookahead, conv_, buffers[kWeight]);
+    }
+    for (Index z = taps[0].begin; z < taps[0].end; ++z) {
+      for (Index y = taps[1].begin; y < taps[1].end; ++y) {
+        const Index tap = (z * conv_.axes[1].taps + y) * conv_.axes[2].taps + taps[2].begin;
+        lookahead.add(place(workspace, launch, 0, part) + tap * tap_pitch(),
+                      (taps[2].end - taps[2].begin) * tap_pitch() * sizeof(Real));
+      }
+    }
+  }
+
+  // Minus what a panel's live taps will add for holding `a` unsigned. Needs Packing::ahead.
+  void find_offset(const Workspace& workspace, const Launch& launch, Index first_part,
+                   const std::vector<Segment>& segments, Real* row) const {
+    using Words = std::array<std::uint32_t, kPanelBytes / 4>;
+    Words total{}, offsets;
+    for (const Segment& segment : segments) {
+      const Real* from = workspace.at(offsets_, launch) +
+                         (first_part * conv_.taps() + segment.b / tap_pitch()) * kPanelWidth;
+      for (Index chunk = 0; chunk < ins.count; ++chunk, from += conv_.taps() * kPanelWidth) {
+        std::memcpy(&offsets, from, kPanelBytes);
+        for (std::size_t i = 0; i < total.size(); ++i) total[i] -= offsets[i];
+      }
+    }
+    std::memcpy(row, &total, kPanelBytes);
+  }
+
+  bool ahead;
+  Chunks panels, ins;
+  Index words;  // in a chunk
+
+ private:
+  static constexpr Index kPackedInputs = 16;  // whole vectors and whole words on every target
+
+  struct Part {
+    Index group;
+    Range outs, ins;
+  };
+  Part locate(Index part) const {
+    return {part / ins.count / panels.count, panels[part / ins.count % panels.count],
+            ins[part % ins.count]};
+  }
+  Real* place(const Workspace& workspace, const Launch& launch, int worker, Index part) const {
+    return workspace.at(packed_, launch, worker) + (ahead ? part * part_size() : 0);
+  }
+
+  void pack(const Buffers& buffers, const Workspace& workspace, const Launch& launch, int worker,
+            Index index) const {
+    const Part part = locate(index);
+    Real* const packed = place(workspace, launch, worker, index);
+    const int channels = multiplier_.channels;
+    if (channels == 1 || as_words_) {
+      const Conv& stored = as_words_ ? *as_words_ : conv_;
+      const Range some{part.ins.begin / channels, part.ins.end / channels};
+      StagedWeights<Real>::of(stored, part.group, part.outs, some, packed, panels.width,
+                              tap_pitch())
+          .load(kernels_, stored, buffers[kWeight]);
+    } else {
+      pack_words(buffers, workspace.at(unpacked_, launch, worker), part, packed);
+    }
+    if (multiplier_.unsigned_a) {
+      sum_on_zeros(part, packed,
+                   workspace.at(offsets_, launch) + index * conv_.taps() * kPanelWidth);
+    }
+  }
+
+  void pack_words(const Buffers& buffers, Real* unpacked, const Part& part, Real* packed) const {
+    const Index channels = multiplier_.channels, width = panels.width;
+    for (Index first = 0; first < part.ins.size(); first += kPackedInputs) {
+      const Range some =
+          shifted({first, std::min(part.ins.size(), first + kPackedInputs)}, part.ins.begin);
+      StagedWeights<Real>::of(conv_, part.group, part.outs, some, unpacked, width,
+                              kPackedInputs * width)
+          .load(kernels_, conv_, buffers[kWeight]);
+      for (Index tap = 0; tap < conv_.taps(); ++tap) {
+        for (Index i = 0, word = first / channels; i < some.size(); i += channels, ++word) {
+          multiplier_.pack_rows(unpacked + (tap * kPackedInputs + i) * width, some.size() - i,
+                                width, packed + tap * tap_pitch() + word * width,
+                                round_up(part.outs.size(), kernels_.lanes));
+        }
+      }
+    }
+  }
+
+  // What each tap would sum to on zeros, which are held as 128.
+  void sum_on_zeros(const Part& part, const Real* packed, Real* offsets) const {
+    Real zeros;
+    std::memset(&zeros, 128, sizeof zeros);
+    for (Index tap = 0; tap < conv_.taps(); ++tap) {
+      const Segment segment{0, tap * tap_pitch(), ceil_div(part.ins.size(), multiplier_.channels)};
+      multiplier_.multiply({.a = &zeros,
+                            .b = packed,
+                            .c = offsets + tap * kPanelWidth,
+                            .rows = 1,
+                            .vectors = ceil_div(part.outs.size(), kernels_.lanes),
+                            .b_step = panels.width,
+                            .segments = &segment,
+                            .segment_count = 1});
+    }
+  }
+
+  Conv conv_;
+  const Kernels<Real>& kernels_;
+  const Multiplier<Real>& multiplier_;
+  std::optional<Conv> as_words_;
+  Slot<Real> packed_, offsets_, unpacked_;
+};
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,97 @@
+// The CPU convolution algorithms. Each answers with at least one plan, which may be a refusal.
+#pragma once
+
+#include <memory>
+
+#include "core/plan.h"
+#include "cpu/conv/cost.h"
+#include "cpu/conv/problem.h"
+#include "cpu/runtime/threads.h"
+#include "cpu/runtime/workspace.h"
+
+namespace dilconv::cpu {
+
+std::vector<Plan> plan_direct(const Conv& conv, const Settings& settings);
+std::vector<Plan> plan_narrow(const Conv& conv, const Settings& settings);
+std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings);
+std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings);
+
+Plan plan_direct_weight_grad(const Conv& conv, const Settings& settings);
+// Recomputes the outputs that are NaN, and leaves the others as they are.
+Plan plan_direct_repair(const Conv& conv, const Settings& settings);
+// Writes the epilogue of a zero sum to every output.
+Plan plan_fill(const Conv& conv, const Settings& settings);
+
+// What every algorithm's driver holds. A driver's constructor plans, and its run() computes.
+template <class Real>
+struct Driver {
+  Driver(const Conv& problem, const Settings& settings)
+      : conv(problem),
+        kernels(kernels_for<Real>(settings.isa)),
+        workspace(workers_for(problem, settings)),
+        lookahead_storage(workspace.per_worker<Lookahead::Entry>(Lookahead::kStorage)) {}
+
+  Lookahead new_lookahead(const Launch& launch, int worker) const {
+    return Lookahead(workspace.at(lookahead_storage, launch, worker));
+  }
+  // A task's set of channels and its block, in the order that follows the output's memory. Past
+  // the last task, the block is past the last too.
+  std::pair<Index, Index> split(Index task, Index sets) const {
+    const Index blocks = blocking.count();
+    if (task == sets * blocks) return {0, blocks};
+    if (is_planar(conv.output)) return {task / blocks, task % blocks};
+    return {task % sets, task / sets};
+  }
+  // Lists what a block reads. Tasks run in order, so a worker's next is most often the following
+  // one.
+  void anticipate(Lookahead& lookahead, const Buffers& buffers, Index index, Range ins,
+                  Range grads = {}) const {
+    if (index >= blocking.count()) return;
+    const Block block = blocking.block(index);
+    Region::input(conv, block, Zeros::none).anticipate(lookahead, buffers[kInput], ins);
+    if (grads.empty()) return;
+    Region::output(conv, conv.output, block).anticipate(lookahead, buffers[kOutput], grads);
+  }
+
+  // Caps a block's outputs so that, with `sets` equal tasks a block, the workers finish together.
+  double share_of_outputs(Index sets) const {
+    const int workers = workspace.workers();
+    return sets % workers == 0 ? HUGE_VAL : conv.outputs() * sets / (6 * workers);
+  }
+  // How many Reals, or cells of `width` Reals, a buffer of about `bytes` should hold.
+  double room(double bytes, Index width = 1) const {
+    return bytes * buffer_scale(workspace.workers()) / (width * sizeof(Real));
+  }
+
+  Conv conv;
+  const Kernels<Real>& kernels;
+  Workspace workspace;
+  Slot<Lookahead::Entry> lookahead_storage;
+  Blocking blocking;
+  double cycles = 0;
+};
+
+template <class Algorithm>
+Plan to_plan(const char* name, Algorithm algorithm) {
+  const auto shared = std::make_shared<const Algorithm>(std::move(algorithm));
+  return {name,
+          "",
+          "",
+          shared->cycles / kCyclesPerSecond,
+          shared->workspace.bytes(),
+          [shared](const Buffers& buffers, const Launch& launch) { shared->run(buffers, launch); }};
+}
+
+// Picks the type that sums are kept in.
+template <template <class> class Algorithm, class... Arguments>
+Plan make_plan(const char* name, const Conv& conv, const Arguments&... arguments) {
+  return conv.dtype == DType::float64 ? to_plan(name, Algorithm<double>(conv, arguments...))
+                                      : to_plan(name, Algorithm<float>(conv, arguments...));
+}
+
+// The longest sum of int8 products that a float holds exactly.
+constexpr Index kExactInt8Terms = 1024;
+// Longer reductions are cut into calls, which keeps their rounding small and operands in cache.
+constexpr Index kLongestReduction = 1024;
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,73 @@
+// Inner products of rows with rows: the narrow algorithm's weight gradient.
+//
+// Vectors run along the reduction, so any channel count fills them. A register tile is up to
+// kRowTile rows of either operand. Rows may start anywhere; only a segment's own values are read.
+#pragma once
+
+#include "cpu/conv/product/product_kernel.h"
+#include "cpu/simd/convert.h"
+
+namespace dilconv::cpu::DILCONV_TARGET {
+
+constexpr int kRowTile = kVectorRegisters == 32 ? 5 : 3;
+
+template <int ARows, int BRows, class Real, class... Count>
+DILCONV_INLINE void add_row_products(Vec<Real> (&sums)[ARows][BRows], const Real* a, Index a_row,
+                                     const Real* b, Index b_row, Count... count) {
+  Vec<Real> right[BRows];
+  DILCONV_UNROLL
+  for (int j = 0; j < BRows; ++j) right[j] = in_register(load(b + j * b_row, count...));
+  DILCONV_UNROLL
+  for (int i = 0; i < ARows; ++i) {
+    const Vec<Real> left = in_register(load(a + i * a_row, count...));
+    DILCONV_UNROLL
+    for (int j = 0; j < BRows; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
+  }
+}
+
+template <int ARows, int BRows, class Real>
+void row_products_tile(const RowProducts<Real>& products, Index first_a, Index first_b) {
+  const Index a_row = products.a_row, b_row = products.b_row;
+  Vec<Real> sums[ARows][BRows] = {};
+  for (Index s = 0; s < products.segment_count; ++s) {
+    const Segment segment = products.segments[s];
+    const Real* a = products.a + first_a * a_row + segment.a;
+    const Real* b = products.b + first_b * b_row + segment.b;
+    Index left = segment.depth;
+    Lookahead::fetch(products.lookahead->due(ARows * BRows * left / kLanes<Real>));
+    for (; left >= kLanes<Real>; left -= kLanes<Real>, a += kLanes<Real>, b += kLanes<Real>) {
+      add_row_products(sums, a, a_row, b, b_row);
+    }
+    if (left > 0) add_row_products(sums, a, a_row, b, b_row, static_cast<int>(left));
+  }
+  const Index sums_row = products.b_rows * kLanes<Real>;
+  Real* const corner = products.sums + first_a * sums_row + first_b * kLanes<Real>;
+  DILCONV_UNROLL
+  for (int i = 0; i < ARows; ++i) {
+    DILCONV_UNROLL
+    for (int j = 0; j < BRows; ++j) {
+      Real* target = corner + i * sums_row + j * kLanes<Real>;
+      store(target, load(target) + sums[i][j]);
+    }
+  }
+}
+
+template <class Real, int... Tile>
+DILCONV_INLINE void row_products_tiles(const RowProducts<Real>& products,
+                                       std::integer_sequence<int, Tile...>) {
+  static constexpr std::array kTiles = {
+      row_products_tile<Tile / kRowTile + 1, Tile % kRowTile + 1, Real>...};
+  const EvenTiles a(products.a_rows, kRowTile), b(products.b_rows, kRowTile);
+  for (Index i = 0; i < products.a_rows; i += a.size_at(i)) {
+    for (Index j = 0; j < products.b_rows; j += b.size_at(j)) {
+      kTiles[(a.size_at(i) - 1) * kRowTile + b.size_at(j) - 1](products, i, j);
+    }
+  }
+}
+
+template <class Real>
+void row_products(const RowProducts<Real>& products) {
+  row_products_tiles(products, std::make_integer_sequence<int, kRowTile * kRowTile>{});
+}
+
+}  // namespace dilconv::cpu::DILCONV_TARGET

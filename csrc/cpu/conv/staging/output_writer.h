@@ -1,0 +1,150 @@
+// The last step of every forward algorithm: the epilogue on a block's sums, then the store.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "cpu/conv/staging/staging.h"
+
+namespace dilconv::cpu {
+
+// Whether the Scaling's clamp stands for the activation.
+inline bool clamps(const Conv& conv, const Buffers& buffers) {
+  const Activation activation = conv.epilogue.activation;
+  return !buffers[kPreactivation] &&
+         (activation == Activation::relu || activation == Activation::relu6);
+}
+
+inline bool has_scaling(const Conv& conv, const Buffers& buffers) {
+  return clamps(conv, buffers) || conv.epilogue.conv_scale != 1 || buffers[kBias] ||
+         buffers[kSide] || buffers[kConvScale];
+}
+
+inline bool has_epilogue(const Conv& conv, const Buffers& buffers) {
+  return has_scaling(conv, buffers) || buffers[kPreactivation] ||
+         conv.epilogue.activation != Activation::none;
+}
+
+// Whether the output, and the side input if there is one, are what a Finish takes.
+inline bool can_finish(const Conv& conv, const Buffers& buffers) {
+  return conv.output.channel == 1 && !conv.output.quads &&
+         (!buffers[kSide] || conv.side_lies_as_output());
+}
+
+// Its Scaling and activation suit any tensors.
+template <class Real>
+Finish<Real> finish_of(const Conv& conv, const Buffers& buffers, bool integer_sums = false) {
+  constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+  const auto reals = [&](ConvBuffer buffer) { return static_cast<Real*>(buffers[buffer]); };
+  const Epilogue& epilogue = conv.epilogue;
+  const bool clamped = clamps(conv, buffers);
+  return {buffers[kOutput],
+          buffers[kSide],
+          buffers[kPreactivation],
+          {reals(kConvScale), reals(kBias), static_cast<Real>(epilogue.conv_scale),
+           buffers[kSideScale] ? *reals(kSideScale) : static_cast<Real>(epilogue.side_scale),
+           clamped ? 0 : -kInfinity,
+           clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity, integer_sums},
+          clamped ? Activation::none : epilogue.activation,
+          static_cast<Real>(epilogue.negative_slope)};
+}
+
+template <class Real>
+class OutputWriter {
+ public:
+  // `spare` has room for as many values as the sums. With `repairs`, only NaNs are overwritten.
+  OutputWriter(const Kernels<Real>& kernels, const Conv& conv, const Buffers& buffers,
+               const Block& block, Real* spare, bool repairs = false)
+      : kernels_(kernels),
+        conv_(conv),
+        buffers_(buffers),
+        cells_(block.output.cells()),
+        output_(Region::output(conv, conv.output, block)),
+        side_(buffers[kSide] ? Region::output(conv, conv.side, block) : Region()),
+        spare_(spare),
+        repairs_(repairs) {}
+
+  void anticipate(Lookahead& lookahead, Range channels) const {
+    side_.anticipate(lookahead, buffers_[kSide], channels);
+    output_.anticipate(lookahead, buffers_[kOutput], channels);
+  }
+
+  // The output itself, if sums need no write() once they are there.
+  std::optional<Staged<Real>> in_place(Range channels) const {
+    if (repairs_ || has_epilogue(conv_, buffers_)) return {};
+    return output_.view<Real>(buffers_[kOutput], channels);
+  }
+
+  // Uses up `sums`.
+  void write(Range channels, const Staged<Real>& sums, bool integer_sums = false) const {
+    const Finish<Real> finish = finish_of<Real>(conv_, buffers_, integer_sums);
+    if (!sums.planar && !repairs_ && has_epilogue(conv_, buffers_) && can_finish(conv_, buffers_)) {
+      return output_.finish(kernels_, finish, channels, sums);
+    }
+    if (integer_sums || has_scaling(conv_, buffers_)) {
+      scale_and_add(channels, sums, finish.scaling);
+    }
+    if (buffers_[kPreactivation]) store(buffers_[kPreactivation], channels, sums);
+    if (finish.activation != Activation::none) {
+      for (Index c = 0; c < channels.size(); c += sums.slice) {
+        kernels_.activate(finish.activation, finish.slope, sums.at(0, c),
+                          sums.pitch * (sums.planar ? channels.size() : cells_));
+      }
+    }
+    store(buffers_[kOutput], channels, sums);
+  }
+
+  // Makes every non-finite sum a NaN, which all epilogues keep, for a repair to find.
+  void mark_non_finite(Range channels, const Staged<Real>& sums) const {
+    output_.any_of(sums, channels.size(), [](Real& sum) {
+      if (!std::isfinite(sum)) sum = std::numeric_limits<Real>::quiet_NaN();
+      return false;
+    });
+  }
+
+  bool needs_repair(Range channels, const Staged<Real>& layout) const {
+    const Staged<Real> stored = layout.moved_to(spare_);
+    output_.load(kernels_, buffers_[kOutput], channels, stored);
+    return output_.any_of(stored, channels.size(), [](Real value) { return std::isnan(value); });
+  }
+
+ private:
+  void scale_and_add(Range channels, const Staged<Real>& sums, const Scaling<Real>& scaling) const {
+    const Staged<Real> side = sums.moved_to(spare_);
+    if (buffers_[kSide]) side_.load(kernels_, buffers_[kSide], channels, side);
+    for (Index c = 0; c < channels.size(); c += sums.slice) {
+      const Index count = std::min(sums.slice, channels.size() - c);
+      kernels_.affine({
+          .values = sums.at(0, c),
+          .side = buffers_[kSide] ? side.at(0, c) : nullptr,
+          .rows = sums.planar ? count : cells_,
+          .columns = sums.planar ? cells_ : count,
+          .pitch = sums.pitch,
+          .first_channel = channels.begin + c,
+          .channel_per_row = sums.planar,
+          .scaling = scaling,
+      });
+    }
+  }
+
+  void store(void* tensor, Range channels, const Staged<Real>& values) const {
+    if (!repairs_) return output_.store(kernels_, tensor, channels, values);
+    const Staged<Real> stored = values.moved_to(spare_);
+    output_.load(kernels_, tensor, channels, stored);
+    output_.any_of(stored, channels.size(), [&](Real& value) {
+      if (std::isnan(value)) value = values.data[&value - spare_];
+      return false;
+    });
+    output_.store(kernels_, tensor, channels, stored);
+  }
+
+  const Kernels<Real>& kernels_;
+  const Conv& conv_;
+  const Buffers& buffers_;
+  Index cells_;
+  Region output_, side_;
+  Real* spare_;
+  bool repairs_;
+};
+
+}  // namespace dilconv::cpu

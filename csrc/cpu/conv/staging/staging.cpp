@@ -1,0 +1,282 @@
+#include "cpu/conv/staging/staging.h"
+
+#include <utility>
+
+namespace dilconv::cpu {
+namespace {
+
+constexpr double kNearBytes = 512 << 10;
+constexpr Index kLineBytes = 64;
+
+// The same slots, in as few and as long inner runs as possible.
+Lattice longest_runs(const Lattice& lattice) {
+  if (lattice.inner_count == 1) {
+    return {lattice.origin, lattice.outer_count, lattice.outer_step, 1, 0};
+  }
+  if (lattice.inner_count * lattice.inner_step == lattice.outer_step) {
+    return {lattice.origin, lattice.size(), lattice.inner_step, 1, 0};
+  }
+  return lattice;
+}
+
+// Calls visit(slot, position) for the slots that lie in [0, size).
+template <class Visit>
+void for_each_inside(const Lattice& lattice, Index size, const Visit& visit) {
+  for (Index j = 0, slot = 0; j < lattice.outer_count; ++j) {
+    for (Index i = 0; i < lattice.inner_count; ++i, ++slot) {
+      const Index position = lattice.origin + j * lattice.outer_step + i * lattice.inner_step;
+      if (0 <= position && position < size) visit(slot, position);
+    }
+  }
+}
+
+struct Dimension {
+  Index count, stride, pitch;
+};
+
+template <class Real, class Copy>
+void for_each_weight_patch(const StagedWeights<Real>& part, const Conv& conv, char* weight,
+                           const Copy& copy) {
+  Index offset = part.offset;
+  Real* data = part.data;
+  Dimension dimensions[kAxes + 1] = {{part.inputs, conv.weight.channel, part.input_pitch}};
+  for (int a = 0; a < kAxes; ++a) {
+    Dimension& taps =
+        dimensions[a + 1] = {part.taps[a].size(), conv.weight.spatial[a], part.tap_pitches[a]};
+    offset += part.taps[a].begin * taps.stride;
+    if (taps.stride < 0) {
+      offset += (taps.count - 1) * taps.stride;
+      data += (taps.count - 1) * taps.pitch;
+      taps = {taps.count, -taps.stride, -taps.pitch};
+    }
+    Dimension& outer = dimensions[a];
+    if (taps.count == 1 ||
+        (outer.stride == taps.count * taps.stride && outer.pitch == taps.count * taps.pitch)) {
+      if (taps.count == 1) taps = {1, outer.stride, outer.pitch};
+      taps.count *= std::exchange(outer.count, 1);
+    }
+  }
+  // A patch's rows follow the dimension that is closest together in the weight.
+  std::sort(std::begin(dimensions), std::end(dimensions), [](const auto& a, const auto& b) {
+    return (a.count == 1) != (b.count == 1) ? a.count == 1 : a.stride > b.stride;
+  });
+  const auto& [first, second, third, rows] = dimensions;
+  const Patch patch{rows.count, part.lanes, rows.stride, part.lane_stride, rows.pitch, true};
+  const int bytes = element_size(conv.dtype);
+  for (Index i = 0; i < first.count; ++i) {
+    for (Index j = 0; j < second.count; ++j) {
+      for (Index k = 0; k < third.count; ++k) {
+        copy(weight + (offset + i * first.stride + j * second.stride + k * third.stride) * bytes,
+             data + i * first.pitch + j * second.pitch + k * third.pitch, patch);
+      }
+    }
+  }
+}
+
+char* as_bytes(const void* tensor) { return static_cast<char*>(const_cast<void*>(tensor)); }
+
+}  // namespace
+
+Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box,
+               Zeros zeros)
+    : dtype_(conv.dtype), strides_(strides) {
+  const Index channels =
+      conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
+  const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
+  far_ = static_cast<double>(conv.batch) * channels * cells * element_size(dtype_) > kNearBytes;
+  const Lattice row = longest_runs(box.axes[2]);
+  const Index width = conv.axes[2].*size;
+  step_ = strides.spatial[2] * (row.inner_step < width ? row.inner_step : 1);
+  std::vector<Run> row_runs;
+  for (Index j = 0; j < row.outer_count; ++j) {
+    const Index origin = row.origin + j * row.outer_step;
+    const Range inside = steps_inside(origin, row.inner_step, row.inner_count, width);
+    if (inside.empty()) continue;
+    row_runs.push_back({(origin + inside.begin * row.inner_step) * strides.spatial[2],
+                        j * row.inner_count + inside.begin, inside.size()});
+  }
+
+  runs_.reserve(box.cells() / box.row * row_runs.size());
+  Index done = 0;
+  const auto zero_until = [&](Index cell) {
+    if (zeros == Zeros::none || cell <= done) return;
+    if (gaps_.empty() || gaps_.back().end != done) gaps_.push_back({done, done});
+    done = gaps_.back().end = cell;
+  };
+  const auto add_row = [&](Index offset, Index cell) {
+    if (zeros != Zeros::all) done = cell;
+    for (const Run& part : row_runs) {
+      const Run run{offset + part.offset, cell + part.cell, part.count};
+      zero_until(run.cell);
+      done = run.cell + run.count;
+      Run* last = runs_.empty() ? nullptr : &runs_.back();
+      if (last && last->cell + last->count == run.cell &&
+          last->offset + last->count * step_ == run.offset) {
+        last->count += run.count;
+      } else {
+        runs_.push_back(run);
+      }
+    }
+    zero_until(cell + box.row);
+  };
+  for (Index n = box.batch.begin; n < box.batch.end; ++n) {
+    for_each_inside(box.axes[0], conv.axes[0].*size, [&](Index z_slot, Index z) {
+      for_each_inside(box.axes[1], conv.axes[1].*size, [&](Index y_slot, Index y) {
+        add_row(n * strides.batch + z * strides.spatial[0] + y * strides.spatial[1],
+                box.cell(n - box.batch.begin, z_slot, y_slot, 0));
+      });
+    });
+  }
+  if (zeros == Zeros::all) zero_until(box.cells());
+  viewable_ = conv.holds_vectors(strides) && runs_.size() == 1 && runs_[0].count == box.cells();
+}
+
+void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels) const {
+  if (!far_) return;
+  const Index bytes = element_size(dtype_);
+  const bool by_planes = strides_.quads || is_planar(strides_);
+  const Index per_plane = strides_.quads ? 4 : by_planes ? 1 : channels.size();
+  const Index planes = ceil_div(channels.size(), per_plane);
+  const Index cell_bytes = (by_planes ? per_plane : (per_plane - 1) * strides_.channel + 1) * bytes;
+  const Index step = step_ * bytes, plane_step = strides_.channel * bytes;
+  const char* const first = as_bytes(tensor) + strides_.channel_offset(channels.begin) * bytes;
+  if (step > cell_bytes + kLineBytes) {
+    for (Index plane = 0; plane < planes; ++plane) {
+      for (const Run& run : runs_) {
+        lookahead.add(first + plane * plane_step + run.offset * bytes, cell_bytes, run.count, step);
+      }
+    }
+    return;
+  }
+  // Runs that only the padding keeps apart are one stretch of memory.
+  for (auto run = runs_.begin(); run != runs_.end();) {
+    const Index begin = run->offset * bytes;
+    Index end = begin;
+    for (; run != runs_.end() && Range{begin, end + kLineBytes}.contains(run->offset * bytes);
+         ++run) {
+      end = run->offset * bytes + (run->count - 1) * step + cell_bytes;
+    }
+    lookahead.add(first + begin, end - begin, planes, plane_step);
+  }
+}
+
+template <class Real, class Copy>
+void Region::for_each_patch(int lanes, char* tensor, Range channels, const Staged<Real>& staged,
+                            const Copy& copy) const {
+  const int bytes = element_size(dtype_);
+  const Index channel_stride = strides_.quads ? 1 : strides_.channel;
+  // Follow the tensor's memory: a few planes at a time, or all channels of a run at a time.
+  const bool plane_by_plane = strides_.quads || is_planar(strides_);
+  const Index most = !plane_by_plane ? staged.slice : staged.planar ? channels.size() : lanes;
+  // Zeros after a cell's channels must not land on values that are already staged.
+  const bool fill = !strides_.quads && (staged.pitch % lanes == 0 || channels.size() <= lanes);
+  const auto copy_runs = [&](const Run* begin, const Run* end) {
+    for (Index c = channels.begin, count; c < channels.end; c += count) {
+      count = std::min(channels.end - c, strides_.quads ? 4 - c % 4 : most);
+      if (!staged.planar)
+        count = std::min(count, staged.slice - (c - channels.begin) % staged.slice);
+      char* const from = tensor + strides_.channel_offset(c) * bytes;
+      Real* const to = staged.at(0, c - channels.begin);
+      for (const Run* run = begin; run != end; ++run) {
+        if (staged.planar) {
+          copy(from + run->offset * bytes, to + run->cell,
+               Patch{count, run->count, channel_stride, step_, staged.pitch, true});
+        } else {
+          const Index next =
+              run + 1 != end ? run[1].offset : begin->offset + count * channel_stride;
+          copy(from + run->offset * bytes, to + run->cell * staged.pitch,
+               Patch{run->count, count, step_, channel_stride, staged.pitch, fill,
+                     next - run->offset});
+        }
+      }
+    }
+  };
+  if (plane_by_plane || most >= channels.size()) {
+    return copy_runs(runs_.data(), runs_.data() + runs_.size());
+  }
+  constexpr Index kCellsInFlight = 32;
+  for (const Run& run : runs_) {
+    for (Index i = 0; i < run.count; i += kCellsInFlight) {
+      const Run part{run.offset + i * step_, run.cell + i, std::min(kCellsInFlight, run.count - i)};
+      copy_runs(&part, &part + 1);
+    }
+  }
+}
+
+template <class Real>
+void Region::load(const Kernels<Real>& kernels, const void* tensor, Range channels,
+                  const Staged<Real>& staged) const {
+  for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
+                 kernels.load[static_cast<int>(dtype_)]);
+  for (Index c = 0; c < channels.size(); c += staged.slice) {
+    Real* const data = staged.at(0, c);
+    const Index width = round_up(std::min(staged.slice, channels.size() - c), kernels.lanes);
+    for (const Range& gap : gaps_) {
+      if (staged.planar) {
+        kernels.zero(data + gap.begin, channels.size(), staged.pitch, gap.size());
+      } else if (width >= staged.pitch) {
+        kernels.zero(data + gap.begin * staged.pitch, 1, 0, gap.size() * staged.pitch);
+      } else {
+        kernels.zero(data + gap.begin * staged.pitch, gap.size(), staged.pitch, width);
+      }
+    }
+  }
+}
+
+template <class Real>
+void Region::store(const Kernels<Real>& kernels, void* tensor, Range channels,
+                   const Staged<Real>& staged) const {
+  for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
+                 kernels.store[static_cast<int>(dtype_)]);
+}
+
+template <class Real>
+void StagedWeights<Real>::anticipate(Lookahead& lookahead, const Conv& conv,
+                                     const void* weight) const {
+  const Index bytes = element_size(conv.dtype);
+  Index first = offset;
+  std::array<Dimension, kAxes + 2> dimensions{
+      {{lanes, lane_stride, 0}, {inputs, conv.weight.channel, 0}}};
+  for (int a = 0; a < kAxes; ++a) {
+    const Index stride = conv.weight.spatial[a];
+    dimensions[a + 2] = {taps[a].size(), std::abs(stride), 0};
+    first += (stride < 0 ? taps[a].end - 1 : taps[a].begin) * stride;
+  }
+  std::ranges::sort(dimensions, {}, &Dimension::stride);
+  // Near dimensions join into one stretch. Usual layouts leave at most two others.
+  Index stretch = 1;
+  Dimension apart[2] = {{1, 0, 0}, {1, 0, 0}}, *next = apart;
+  for (const Dimension& dimension : dimensions) {
+    if (dimension.count == 1) continue;
+    if (dimension.stride <= stretch + kLineBytes / bytes) {
+      stretch += (dimension.count - 1) * dimension.stride;
+    } else if (next != std::end(apart)) {
+      *next++ = dimension;
+    }
+  }
+  for (Index i = 0; i < apart[1].count; ++i) {
+    lookahead.add(as_bytes(weight) + (first + i * apart[1].stride) * bytes, stretch * bytes,
+                  apart[0].count, apart[0].stride * bytes);
+  }
+}
+
+template <class Real>
+void StagedWeights<Real>::load(const Kernels<Real>& kernels, const Conv& conv,
+                               const void* weight) const {
+  for_each_weight_patch(*this, conv, as_bytes(weight), kernels.load[static_cast<int>(conv.dtype)]);
+}
+
+template <class Real>
+void StagedWeights<Real>::store(const Kernels<Real>& kernels, const Conv& conv,
+                                void* weight) const {
+  for_each_weight_patch(*this, conv, as_bytes(weight), kernels.store[static_cast<int>(conv.dtype)]);
+}
+
+template void Region::load(const Kernels<float>&, const void*, Range, const Staged<float>&) const;
+template void Region::load(const Kernels<double>&, const void*, Range, const Staged<double>&) const;
+template void Region::store(const Kernels<float>&, void*, Range, const Staged<float>&) const;
+template void Region::store(const Kernels<double>&, void*, Range, const Staged<double>&) const;
+template struct StagedWeights<float>;
+template struct StagedWeights<double>;
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,52 @@
+#include "cpu/runtime/isa.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "cpu/conv/backend.h"
+
+namespace dilconv::cpu {
+
+#if defined(__x86_64__)
+
+std::vector<Isa> available_isas() {
+  std::vector<Isa> isas{Isa::generic};
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isas;
+  isas.push_back(Isa::avx2);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    isas.push_back(Isa::avx512);
+  }
+  return isas;
+}
+
+bool has_bfloat16_dot(Isa isa) {
+  return isa == Isa::avx512 && __builtin_cpu_supports("avx512bf16");
+}
+
+bool has_int8_dot(Isa isa) { return isa == Isa::avx512 && __builtin_cpu_supports("avx512vnni"); }
+
+#elif defined(__aarch64__)
+
+std::vector<Isa> available_isas() { return {Isa::generic, Isa::neon}; }
+
+bool has_bfloat16_dot(Isa) { return false; }
+
+bool has_int8_dot(Isa isa) {
+#ifdef __linux__
+  return isa == Isa::neon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
+#else
+  return isa == Isa::neon;  // Every Apple processor has it.
+#endif
+}
+
+#else
+
+std::vector<Isa> available_isas() { return {Isa::generic}; }
+bool has_bfloat16_dot(Isa) { return false; }
+bool has_int8_dot(Isa) { return false; }
+
+#endif
+
+}  // namespace dilconv::cpu

@@ -1,9 +1,0 @@
-#include "cpu/kernels/table.h"
-
-#include "cpu/targets/avx2.h"
-
-#ifdef DILCONV_TARGET
-#include "cpu/kernels/fill_table.h"
-#endif
-
-#include "cpu/targets/end.h"
