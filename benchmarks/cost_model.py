@@ -12,8 +12,8 @@ import dilconv
 from benchmarks import contenders
 from benchmarks.layers import Layer, random_layers
 from benchmarks.results import Result, Row
-from dilconv import _planning
-from dilconv._timing import race
+from dilconv._cli.timing import race
+from dilconv._runtime import planning as _planning
 
 # Unless --full is given, plans estimated at over this many times the cheapest are not timed.
 HOPELESS = 4

@@ -13,7 +13,7 @@ from benchmarks import contenders, machine, peers
 from benchmarks.contenders import Call, best, milliseconds, progress, ratio
 from benchmarks.layers import Layer, Tensors, first_of_each_family
 from benchmarks.results import Result, Row
-from dilconv._timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean, race
 
 LEGEND = "Times are ms, each in its faster memory format. A ratio is the peer's time over ours."
 

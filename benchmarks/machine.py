@@ -10,7 +10,7 @@ import torch
 import dilconv
 from benchmarks.layers import Layer
 from dilconv import _cpu
-from dilconv._timing import race
+from dilconv._cli.timing import race
 
 
 def describe(device: str) -> str:

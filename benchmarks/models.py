@@ -15,7 +15,7 @@ from benchmarks import contenders, machine, peers, training, zoo
 from benchmarks.child import in_fresh_process
 from benchmarks.layers import Layer, in_format
 from benchmarks.results import Result
-from dilconv._timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean, race
 
 
 def _names(result: Result, args: argparse.Namespace) -> Iterator[str]:

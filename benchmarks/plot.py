@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dilconv._timing import geometric_mean
+from dilconv._cli.timing import geometric_mean
 
 
 def draw(report: dict[str, Any], path: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dilconv._table import format_table
+from dilconv._runtime.table import format_table
 
 Row = dict[str, Any]
 

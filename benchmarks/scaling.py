@@ -13,7 +13,7 @@ from benchmarks.child import in_fresh_process
 from benchmarks.contenders import best, milliseconds, progress, ratio
 from benchmarks.layers import Layer, first_of_each_family
 from benchmarks.results import Result
-from dilconv._timing import race
+from dilconv._cli.timing import race
 
 MIB = 1 << 20
 LARGE_LAYERS = (

@@ -11,7 +11,7 @@ from benchmarks.child import Child
 from benchmarks.contenders import PASSES, best, progress, ratio
 from benchmarks.layers import FORMATS, Layer
 from benchmarks.results import Result, Row
-from dilconv._timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean, race
 
 LEGEND = (
     "Times are ms, with channels first and last. `ratio` is the peer's time over ours, each in its "

@@ -13,7 +13,7 @@ from benchmarks import contenders, peers
 from benchmarks.contenders import Call, best, milliseconds, ratio
 from benchmarks.layers import Sizes, in_format
 from benchmarks.results import Result, Row
-from dilconv._timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean, race
 
 
 class Window(NamedTuple):

@@ -1,11 +1,11 @@
 """Fast dilated convolution and window reduction for PyTorch."""
 
 from dilconv import functional, nn, tf
-from dilconv._convert import convert, revert
-from dilconv._descriptor import ConvolutionDescriptor
-from dilconv._explain import Report, explain
-from dilconv._fuse import fuse
-from dilconv._options import options
+from dilconv._ops.descriptor import ConvolutionDescriptor
+from dilconv._rewrite.conversion import convert, revert
+from dilconv._rewrite.fuse import fuse
+from dilconv._runtime.explain import Report, explain
+from dilconv._runtime.options import options
 
 __version__ = "0.1.0"
 __all__ = [

@@ -5,11 +5,17 @@ from typing import Any
 
 from torch import Tensor, int8
 
-from dilconv import _layout
-from dilconv._arguments import ArgumentError, integer, is_sequence, require_at_least, require_tensor
-from dilconv._conv import activations, ops
-from dilconv._descriptor import Geometry, PerAxis, parse_geometry
-from dilconv._dispatch import call, overridable
+from dilconv._ops import layout as _layout
+from dilconv._ops.arguments import (
+    ArgumentError,
+    integer,
+    is_sequence,
+    require_at_least,
+    require_tensor,
+)
+from dilconv._ops.conv import activations, ops
+from dilconv._ops.descriptor import Geometry, PerAxis, parse_geometry
+from dilconv._ops.dispatch import call, overridable
 from dilconv.functional._conv import fused_conv
 
 __all__ = [

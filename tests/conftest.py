@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import dilconv
-from dilconv import _cpu, _planning
+from dilconv import _cpu
+from dilconv._runtime import planning as _planning
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 RECORDED_CASES = Path(__file__).parents[2] / "shared" / "cases" / "tensorflow.jsonl"

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from dilconv import _cuda_library
+from dilconv._runtime import cuda_library as _cuda_library
 
 GPU = torch.device("cuda", 0)
 LIBRARY = types.ModuleType("dilconv._cuda")

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 import dilconv
 from dilconv._cli.networks import NETWORKS
-from dilconv._table import format_table
-from dilconv._timing import race
+from dilconv._cli.timing import race
+from dilconv._runtime.table import format_table
 
 _LAYER_DEFAULTS = {"kernel": (3,), "stride": (1,), "dilation": (2,), "groups": 1}
 

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dilconv
-from dilconv import _cpu, _cuda_library
+from dilconv import _cpu
+from dilconv._runtime import cuda_library as _cuda_library
 
 # Relative L2 error against float64.
 _LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

@@ -6,7 +6,8 @@ import platform
 import torch
 
 import dilconv
-from dilconv import _cpu, _cuda_library
+from dilconv import _cpu
+from dilconv._runtime import cuda_library as _cuda_library
 
 
 def _gpus() -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dilconv._arguments import ArgumentError, per_axis, require_tensor
-from dilconv._conv import activations, ops
-from dilconv._descriptor import Padding, PerAxis, parse_geometry
-from dilconv._dispatch import Op, call, overridable
+from dilconv._ops.arguments import ArgumentError, per_axis, require_tensor
+from dilconv._ops.conv import activations, ops
+from dilconv._ops.descriptor import Padding, PerAxis, parse_geometry
+from dilconv._ops.dispatch import Op, call, overridable
 
 
 def _convolve(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._arguments import (
+from dilconv._ops.arguments import (
     ArgumentError,
     integer,
     is_sequence,
@@ -13,10 +13,10 @@ from dilconv._arguments import (
     require_below_limit,
     require_tensor,
 )
-from dilconv._descriptor import PerAxis
-from dilconv._dispatch import call, overridable
-from dilconv._window import ops
-from dilconv._window.composed import widen
+from dilconv._ops.descriptor import PerAxis
+from dilconv._ops.dispatch import call, overridable
+from dilconv._ops.window import ops
+from dilconv._ops.window.composed import widen
 
 
 def _arguments(

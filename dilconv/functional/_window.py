@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._arguments import ArgumentError, is_sequence, require_tensor
-from dilconv._dispatch import call, overridable
-from dilconv._window import composed, ops, problems, scans
-from dilconv._window.geometry import bounded_integer, window_axes
+from dilconv._ops.arguments import ArgumentError, is_sequence, require_tensor
+from dilconv._ops.dispatch import call, overridable
+from dilconv._ops.window import composed, ops, problems, scans
+from dilconv._ops.window.geometry import bounded_integer, window_axes
 
 Reducer = str | Callable[[Tensor, Tensor], Tensor]
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from dilconv import functional
-from dilconv._arguments import is_sequence, per_axis, require_at_least
-from dilconv._conv import activations
-from dilconv._descriptor import ConvolutionDescriptor, Padding, PerAxis
+from dilconv._ops.arguments import is_sequence, per_axis, require_at_least
+from dilconv._ops.conv import activations
+from dilconv._ops.descriptor import ConvolutionDescriptor, Padding, PerAxis
 from dilconv.nn._conv_padding import output_padding_for, pad_input
 from dilconv.nn._dilations import Dilations, pick_dilation
 

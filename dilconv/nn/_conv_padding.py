@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv._arguments import ArgumentError, per_axis
-from dilconv._descriptor import Padding, PerAxis, parse_geometry, resolve_pads
-from dilconv._dispatch import overridable
+from dilconv._ops.arguments import ArgumentError, per_axis
+from dilconv._ops.descriptor import Padding, PerAxis, parse_geometry, resolve_pads
+from dilconv._ops.dispatch import overridable
 
 
 @overridable

@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from dilconv._arguments import per_axis, require_at_least
-from dilconv._descriptor import PerAxis
+from dilconv._ops.arguments import per_axis, require_at_least
+from dilconv._ops.descriptor import PerAxis
 
 
 def pick_dilation(dilation: PerAxis | None, dilations: PerAxis | None) -> PerAxis:

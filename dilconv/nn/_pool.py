@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.modules.pooling import _AvgPoolNd, _MaxPoolNd
 
 from dilconv import functional
-from dilconv._descriptor import PerAxis
+from dilconv._ops.descriptor import PerAxis
 from dilconv.nn._dilations import Dilations, pick_dilation
 
 

@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import dilconv
-from dilconv import _cpu, _layout, _planning
-from dilconv._conv import kernels
+from dilconv import _cpu
+from dilconv._ops import layout as _layout
+from dilconv._ops.conv import kernels
+from dilconv._runtime import planning as _planning
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAYOUTS = ["first", "last"]

@@ -8,7 +8,8 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import dilconv
-from dilconv import _planning, functional
+from dilconv import functional
+from dilconv._runtime import planning as _planning
 
 SMALL = [
     Case(2, 1, (7,), kernel=2, dilation=2, stride=2, padding=((2, 1),), groups=2, batch=2),

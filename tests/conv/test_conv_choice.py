@@ -6,9 +6,11 @@ import pytest
 import torch
 from conv_cases import Case
 
-from dilconv import _autotune, _cpu, _planning, functional, options
-from dilconv._conv import kernels, vendor
-from dilconv._options import Options
+from dilconv import _cpu, functional, options
+from dilconv._ops.conv import kernels, vendor
+from dilconv._runtime import autotune as _autotune
+from dilconv._runtime import planning as _planning
+from dilconv._runtime.options import Options
 
 CPU = torch.device("cpu")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from conv_cases import Case, random_case
 
-from dilconv import _planning
-from dilconv._conv import kernels
+from dilconv._ops.conv import kernels
+from dilconv._runtime import planning as _planning
 
 
 def test_threads_share_plans_and_a_small_cache(device, monkeypatch):

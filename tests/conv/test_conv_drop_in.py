@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from conv_cases import FLOATS, LAYOUTS, Case, as_reference, laid_out, limit, relative_error
 
 import dilconv
-from dilconv import _planning, functional
+from dilconv import functional
+from dilconv._runtime import planning as _planning
 
 NAMES = [f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 

@@ -17,7 +17,8 @@ from conv_cases import (
 )
 
 import dilconv
-from dilconv import _layout, _planning
+from dilconv._ops import layout as _layout
+from dilconv._runtime import planning as _planning
 from dilconv.functional import conv_bias_activation
 
 CASES = [

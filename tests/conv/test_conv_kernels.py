@@ -19,7 +19,7 @@ from conv_cases import (
 from conv_reference import three_passes
 
 import dilconv
-from dilconv import _planning
+from dilconv._runtime import planning as _planning
 
 FAMILIES = [
     Case(19, 35, (11, 13), dilation=2, batch=2),

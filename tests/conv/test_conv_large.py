@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from conv_cases import LAYOUTS, Case, limit, on_every_kernel, relative_error, small_integers
 
-from dilconv import _planning
+from dilconv._runtime import planning as _planning
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -5,7 +5,8 @@ import torch
 from conv_cases import Case
 
 import dilconv
-from dilconv import _planning, tf
+from dilconv import tf
+from dilconv._runtime import planning as _planning
 
 
 def test_recorded_results(tensorflow_cases, isa, device):

@@ -12,7 +12,7 @@ from benchmarks import contenders, layers, peers, zoo
 from benchmarks.__main__ import SUITES, main
 from benchmarks.child import Child
 from benchmarks.results import Result
-from dilconv._timing import race
+from dilconv._cli.timing import race
 
 # These start a process per measurement, or a compiler.
 SLOW_SUITES = ("memory", "model-memory", "model-compile")

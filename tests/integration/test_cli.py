@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import dilconv
-from dilconv import _cpu, _planning
+from dilconv import _cpu
 from dilconv._cli import main, networks
+from dilconv._runtime import planning as _planning
 
 
 @pytest.fixture(autouse=True)

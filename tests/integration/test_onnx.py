@@ -9,7 +9,7 @@ from torch import nn
 
 import dilconv
 from dilconv import functional
-from dilconv._conv import activations
+from dilconv._ops.conv import activations
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx, onnxruntime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))

@@ -10,9 +10,9 @@ from torch.nn import functional as stock
 from window_reference import assert_equal, channels_last
 
 import dilconv
-from dilconv import _planning
 from dilconv import functional as F
-from dilconv._window import problems, vendor
+from dilconv._ops.window import problems, vendor
+from dilconv._runtime import planning as _planning
 
 POOLS = [f"{kind}_pool{ndims}d" for kind in ("max", "avg") for ndims in (1, 2, 3)]
 LAYERS = [f"{kind}Pool{ndims}d" for kind in ("Max", "Avg") for ndims in (1, 2, 3)]

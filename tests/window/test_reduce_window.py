@@ -11,7 +11,7 @@ import window_reference as reference
 from window_reference import assert_equal, channels_last, random_window
 
 import dilconv
-from dilconv import _planning
+from dilconv._runtime import planning as _planning
 from dilconv.functional import cumprod, cumsum, reduce_window
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

@@ -4,7 +4,8 @@ import _cuda
 import pytest
 import torch
 
-from dilconv import _cpu, _planning
+from dilconv import _cpu
+from dilconv._runtime import planning as _planning
 
 _ALIGNMENT = 256
 

@@ -7,8 +7,9 @@ from typing import Any, overload
 
 import torch
 
-from dilconv import _convert, _planning
-from dilconv._table import format_table
+from dilconv._rewrite import conversion as _convert
+from dilconv._runtime import planning as _planning
+from dilconv._runtime.table import format_table
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dilconv import _planning
-from dilconv._window import problems, vendor
-from dilconv._window.geometry import Axis, Sizes, result_shape
-from dilconv._window.problems import Reduction, dtype_name, memory_order, result_strides
+from dilconv._ops.window import problems, vendor
+from dilconv._ops.window.geometry import Axis, Sizes, result_shape
+from dilconv._ops.window.problems import Reduction, dtype_name, memory_order, result_strides
+from dilconv._runtime import planning as _planning
 
 _NATIVE_DTYPES = (*problems.FLOATS, *problems.INTEGERS, torch.bool)
 _BOOLEAN_REDUCERS = {"and": "min", "or": "max"}

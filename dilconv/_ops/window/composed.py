@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._window.geometry import Axis, result_shape
+from dilconv._ops.window.geometry import Axis, result_shape
 
 Element = tuple[Tensor, ...]
 Combine = Callable[[Element, Element], Element]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from dilconv import _dispatch
-from dilconv._conv import kernels, problems
+from dilconv._ops import dispatch as _dispatch
+from dilconv._ops.conv import kernels, problems
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, int groups, str padding_rule"
 

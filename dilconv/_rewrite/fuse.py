@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from dilconv import _convert, _tracing
-from dilconv._fuse_graph import fuse_graph
+from dilconv._rewrite import conversion as _convert
+from dilconv._rewrite import tracing as _tracing
+from dilconv._rewrite.fuse_graph import fuse_graph
 
 
 class Shortcut:

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv import _layout
-from dilconv._conv import activations
-from dilconv._conv.problems import Epilogue, Problem
-from dilconv._options import options
+from dilconv._ops import layout as _layout
+from dilconv._ops.conv import activations
+from dilconv._ops.conv.problems import Epilogue, Problem
+from dilconv._runtime.options import options
 
 _HALVES = (torch.bfloat16, torch.float16)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv import _dispatch
-from dilconv._conv import ops
+from dilconv._ops import dispatch as _dispatch
+from dilconv._ops.conv import ops
 
 Dims = Sequence[Any]
 _BATCH, _CHANNELS = 0, 1

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv._arguments import ArgumentError
+from dilconv._ops.arguments import ArgumentError
 
 _aten = torch.ops.aten
 

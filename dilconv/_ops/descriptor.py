@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dilconv._arguments import (
+from dilconv._ops.arguments import (
     ArgumentError,
     integer,
     is_sequence,

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv import _layout
-from dilconv._conv import activations
-from dilconv._descriptor import resolve_pads
-from dilconv._window.geometry import pool_axes
+from dilconv._ops import layout as _layout
+from dilconv._ops.conv import activations
+from dilconv._ops.descriptor import resolve_pads
+from dilconv._ops.window.geometry import pool_axes
 
 Sizes = Sequence[int]
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv import _layout
-from dilconv._arguments import ArgumentError, require_at_least, require_below_limit
-from dilconv._conv import activations
-from dilconv._descriptor import ConvolutionDescriptor
+from dilconv._ops import layout as _layout
+from dilconv._ops.arguments import ArgumentError, require_at_least, require_below_limit
+from dilconv._ops.conv import activations
+from dilconv._ops.descriptor import ConvolutionDescriptor
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 PASSES = ("input_grad", "weight_grad", "forward")  # by the operand that each writes

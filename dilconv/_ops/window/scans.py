@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from dilconv import _dispatch
-from dilconv._dispatch import call
-from dilconv._window import kernels, problems
-from dilconv._window.composed import Element, shift, widen
-from dilconv._window.ops import empty_result, mapped_first
+from dilconv._ops import dispatch as _dispatch
+from dilconv._ops.dispatch import call
+from dilconv._ops.window import kernels, problems
+from dilconv._ops.window.composed import Element, shift, widen
+from dilconv._ops.window.ops import empty_result, mapped_first
 
 
 def _axis(ndim: int, dim: int) -> int:

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 import dilconv._cpu as _cpu
-from dilconv import _autotune
-from dilconv._options import options
+from dilconv._runtime import autotune as _autotune
+from dilconv._runtime.options import options
 
 VENDOR = "vendor"
 _CPU = torch.device("cpu")
@@ -92,7 +92,7 @@ def offers(device: torch.device, planner: Planner, *, every_variant: bool = Fals
             "dot_products": state.dot_products,
         }
     elif device.type == "cuda":
-        from dilconv._cuda_library import library_for
+        from dilconv._runtime.cuda_library import library_for
 
         library = library_for(device)
         count = torch.cuda.get_device_properties(device).multi_processor_count

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from dilconv import _convert, nn
-from dilconv._conv import activations
-from dilconv._tracing import IN_PLACE_OPERATORS, has_hooks
+from dilconv import nn
+from dilconv._ops.conv import activations
+from dilconv._rewrite import conversion as _convert
+from dilconv._rewrite.tracing import IN_PLACE_OPERATORS, has_hooks
 
 _ACTIVATION_LAYERS = {
     torch.nn.ReLU: "relu",

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._dispatch import call, register_derivatives, wants_gradient
-from dilconv._window import composed, ops, problems
-from dilconv._window.composed import Element, widen
-from dilconv._window.geometry import Axis, pool_axes, window_arguments, window_axes
+from dilconv._ops.dispatch import call, register_derivatives, wants_gradient
+from dilconv._ops.window import composed, ops, problems
+from dilconv._ops.window.composed import Element, widen
+from dilconv._ops.window.geometry import Axis, pool_axes, window_arguments, window_axes
 
 Gradients = Sequence[Tensor | None]
 

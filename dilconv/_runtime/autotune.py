@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._options import options
+from dilconv._runtime.options import options
 
 _BUDGET_CALLS = 20
 # Ratios to the best: an estimate past the first is never run, a time past the second not repeated.

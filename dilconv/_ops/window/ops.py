@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv import _dispatch
-from dilconv._window import kernels, problems
-from dilconv._window.geometry import Sizes, result_shape
-from dilconv._window.problems import Reduction
+from dilconv._ops import dispatch as _dispatch
+from dilconv._ops.window import kernels, problems
+from dilconv._ops.window.geometry import Sizes, result_shape
+from dilconv._ops.window.problems import Reduction
 
 # `padding` is (lo, hi) for each axis in turn.
 _WINDOW = (

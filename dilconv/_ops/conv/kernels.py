@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv import _layout, _planning
-from dilconv._arguments import SIZE_LIMIT
-from dilconv._conv import activations, problems, vendor
-from dilconv._conv.problems import FLOATS, Problem, accumulator, dtype_name
-from dilconv._planning import Choice, Plan
+from dilconv._ops import layout as _layout
+from dilconv._ops.arguments import SIZE_LIMIT
+from dilconv._ops.conv import activations, problems, vendor
+from dilconv._ops.conv.problems import FLOATS, Problem, accumulator, dtype_name
+from dilconv._runtime import planning as _planning
+from dilconv._runtime.planning import Choice, Plan
 
 # Positions among a native plan's buffers, after input, weight and output.
 _BIAS, _SIDE, _CONV_SCALE, _SIDE_SCALE, _PREACTIVATION = range(3, 8)

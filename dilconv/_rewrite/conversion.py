@@ -12,8 +12,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from dilconv import nn
-from dilconv._arguments import is_sequence, per_axis
-from dilconv._onnx import torch_pools_it
+from dilconv._ops.arguments import is_sequence, per_axis
+from dilconv._rewrite.onnx import torch_pools_it
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

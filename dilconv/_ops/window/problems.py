@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dilconv import _layout
-from dilconv._arguments import ArgumentError
-from dilconv._window.geometry import Axis, Sizes, pool_axes, result_shape, window_axes
+from dilconv._ops import layout as _layout
+from dilconv._ops.arguments import ArgumentError
+from dilconv._ops.window.geometry import Axis, Sizes, pool_axes, result_shape, window_axes
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)

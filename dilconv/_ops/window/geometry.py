@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dilconv._arguments import SIZE_LIMIT, ArgumentError, integer
+from dilconv._ops.arguments import SIZE_LIMIT, ArgumentError, integer
 
 Sizes = Sequence[int]
 

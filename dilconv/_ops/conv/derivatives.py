@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv import _dispatch
-from dilconv._conv import activations, ops
-from dilconv._conv.problems import accumulator
-from dilconv._dispatch import call
-from dilconv._layout import dim_order, per_channel
+from dilconv._ops import dispatch as _dispatch
+from dilconv._ops.conv import activations, ops
+from dilconv._ops.conv.problems import accumulator
+from dilconv._ops.dispatch import call
+from dilconv._ops.layout import dim_order, per_channel
 
 Tensors = Sequence[Any]  # each a Tensor or None
 _INPUT, _WEIGHT, _OUTPUT = range(3)

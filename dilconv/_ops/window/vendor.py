@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._window import composed
-from dilconv._window.composed import Element, shift, widen
-from dilconv._window.geometry import Sizes
-from dilconv._window.problems import FLOATS, Average, Reduction
+from dilconv._ops.window import composed
+from dilconv._ops.window.composed import Element, shift, widen
+from dilconv._ops.window.geometry import Sizes
+from dilconv._ops.window.problems import FLOATS, Average, Reduction
 
 FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,

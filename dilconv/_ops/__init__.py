@@ -1,0 +1,1 @@
+"""The ops of `torch.ops.dilconv`: fake kernels, derivatives, vmap rules and FLOP formulas."""

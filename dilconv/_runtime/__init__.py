@@ -1,0 +1,1 @@
+"""The native libraries, their options, and reports of what they ran."""
