@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor, int8
 
-from dilconv._ops import layout as _layout
 from dilconv._ops.arguments import (
     ArgumentError,
     integer,
@@ -16,6 +15,7 @@ from dilconv._ops.arguments import (
 from dilconv._ops.conv import activations, ops
 from dilconv._ops.descriptor import Geometry, PerAxis, parse_geometry
 from dilconv._ops.dispatch import call, overridable
+from dilconv._ops.layout import pack_quads, unpack_quads
 from dilconv.functional._conv import fused_conv
 
 __all__ = [
@@ -293,21 +293,21 @@ def to_vect_c(nchw: Tensor) -> Tensor:
         raise ArgumentError(
             f"VECT_C needs 4 axes and channels that are a multiple of 4, got {tuple(nchw.shape)}"
         )
-    return _layout.pack_quads(nchw).contiguous()
+    return pack_quads(nchw).contiguous()
 
 
 @overridable
 def from_vect_c(packed: Tensor) -> Tensor:
     """The inverse of `to_vect_c`."""
     _check_packed("packed", packed)
-    return _layout.unpack_quads(packed).contiguous()
+    return unpack_quads(packed).contiguous()
 
 
 def _fused_weight(filter: Tensor, filter_format: str) -> Tensor:
     filter_format = _one_of("filter_format", filter_format, ("HWIO", "OIHW", "OIHW_VECT_I"))
     if filter_format == "OIHW_VECT_I":
         _check_packed("filter", filter)
-        return _layout.unpack_quads(filter)
+        return unpack_quads(filter)
     axes = _filter_axes(2) if filter_format == "HWIO" else _Axes((0, 1, 2, 3))
     return axes.to_torch("filter", filter)
 

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from dilconv._runtime import cuda_library as _cuda_library
+from dilconv._runtime import cuda_library
 
 GPU = torch.device("cuda", 0)
 LIBRARY = types.ModuleType("dilconv._cuda")
@@ -20,11 +20,11 @@ def machine(monkeypatch):
     def pretend(cuda="13.0", library=LIBRARY, capability=(9, 0)):
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setitem(sys.modules, "dilconv._cuda", library)
-        monkeypatch.setattr(_cuda_library, "_capability", lambda index: capability)
-        loaded, why_missing = _cuda_library._load()
-        monkeypatch.setattr(_cuda_library, "_library", loaded)
-        monkeypatch.setattr(_cuda_library, "_why_missing", why_missing)
-        _cuda_library._warn_once.cache_clear()
+        monkeypatch.setattr(cuda_library, "_capability", lambda index: capability)
+        loaded, why_missing = cuda_library._load()
+        monkeypatch.setattr(cuda_library, "_library", loaded)
+        monkeypatch.setattr(cuda_library, "_why_missing", why_missing)
+        cuda_library._warn_once.cache_clear()
 
     return pretend
 
@@ -33,8 +33,8 @@ def machine(monkeypatch):
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (12, 0)])
 def test_it_serves_ampere_and_later(machine, capability):
     machine(capability=capability)
-    assert _cuda_library.library_for(GPU) is LIBRARY
-    assert _cuda_library.status() == "loaded"
+    assert cuda_library.library_for(GPU) is LIBRARY
+    assert cuda_library.status() == "loaded"
 
 
 @pytest.mark.parametrize(
@@ -50,5 +50,5 @@ def test_otherwise_one_warning_gives_the_remedy(machine, fault, remedy):
     machine(**fault)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [_cuda_library.library_for(GPU) for _ in range(3)] == [None] * 3
+        assert [cuda_library.library_for(GPU) for _ in range(3)] == [None] * 3
     assert [remedy in str(warning.message) for warning in caught] == [True]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import dilconv
 from dilconv import _cpu
-from dilconv._runtime import cuda_library as _cuda_library
+from dilconv._runtime import cuda_library
 
 # Relative L2 error against float64.
 _LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -110,7 +110,7 @@ def _targets() -> Iterator[tuple[str, torch.device, dict[str, str]]]:
         yield f"cpu {isa}", torch.device("cpu"), {"isa": isa}
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        if _cuda_library.library_for(device):
+        if cuda_library.library_for(device):
             yield f"{device} {torch.cuda.get_device_name(device)}", device, {}
         else:
             print(f"{device}: only PyTorch's kernels run here, so there is nothing to check")

@@ -7,7 +7,7 @@ import torch
 
 import dilconv
 from dilconv import _cpu
-from dilconv._runtime import cuda_library as _cuda_library
+from dilconv._runtime import cuda_library
 
 
 def _gpus() -> str:
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "instruction set": f"{dilconv.options.isa} (present: {', '.join(_cpu.available_isas())})",
         "threads": torch.get_num_threads(),
-        "CUDA kernels": _cuda_library.status(),
+        "CUDA kernels": cuda_library.status(),
         "GPUs": _gpus() or "none",
         "options": dilconv.options,
     }

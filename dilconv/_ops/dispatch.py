@@ -62,9 +62,9 @@ def _is_exporting_onnx() -> bool:
 
 
 def _lower_for_onnx(op: Op, *args: Any) -> Any:
-    from dilconv._rewrite import onnx as _onnx  # which imports the modules that import this one
+    from dilconv._rewrite import onnx  # which imports the modules that import this one
 
-    return _onnx.lower(op, *args)
+    return onnx.lower(op, *args)
 
 
 def call(op: Op, *args: Any) -> Any:

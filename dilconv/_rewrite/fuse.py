@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from dilconv._rewrite import conversion as _convert
-from dilconv._rewrite import tracing as _tracing
+from dilconv._rewrite import conversion, tracing
 from dilconv._rewrite.fuse_graph import fuse_graph
 
 
@@ -22,7 +21,7 @@ class Shortcut:
     def __init__(self, module: nn.Module, graph: fx.GraphModule) -> None:
         self.module = module
         self.graph = graph
-        self.names = _tracing.required_inputs(module)
+        self.names = tracing.required_inputs(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = [*args, *(kwargs.get(name) for name in self.names[len(args) :])]
@@ -71,7 +70,7 @@ def _fused_parts(
     seen.add(module)
     if not any(isinstance(m, nn.modules.conv._ConvNd) for m in [*module.modules()][1:]):
         return
-    graph = _tracing.trace(module)
+    graph = tracing.trace(module)
     inner = list(module.children())
     if graph is not None:
         calls = [node.target for node in graph.graph.nodes if node.op == "call_module"]
@@ -84,7 +83,7 @@ def _fused_parts(
 
 def _takes_only_inputs(module: nn.Module) -> bool:
     forward = inspect.signature(type(module).forward)
-    return len(forward.parameters) == 1 + len(_tracing.required_inputs(module))
+    return len(forward.parameters) == 1 + len(tracing.required_inputs(module))
 
 
 def fuse(model: nn.Module) -> nn.Module:
@@ -94,15 +93,15 @@ def fuse(model: nn.Module) -> nn.Module:
     in that convolution's one pass. A value that something else reads, a hook included, is kept.
     Where a forward does not trace, the modules inside it are fused one by one.
     """
-    _convert.check_model(model)
+    conversion.check_model(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"parameter {name!r} is uninitialised: run the model once before fuse")
-    model = _convert.convert(_copy(model)).eval().requires_grad_(False)
+    model = conversion.convert(_copy(model)).eval().requires_grad_(False)
     parts = dict(_fused_parts(model, set()))
     if not parts:
         return model
-    if list(parts) == [model] and _takes_only_inputs(model) and not _tracing.has_hooks(model):
+    if list(parts) == [model] and _takes_only_inputs(model) and not tracing.has_hooks(model):
         return parts[model]
     for module, graph in parts.items():
         module.forward = Shortcut(module, graph)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from dilconv import nn
 from dilconv._ops.conv import activations
-from dilconv._rewrite import conversion as _convert
+from dilconv._rewrite import conversion
 from dilconv._rewrite.tracing import IN_PLACE_OPERATORS, has_hooks
 
 _ACTIVATION_LAYERS = {
@@ -175,7 +175,7 @@ def _merged_layer(conv: Any, norm: Any, activation: dict[str, Any]) -> torch.nn.
         name: getattr(conv, name)
         for name in ("stride", "padding", "dilation", "groups", "padding_mode")
     }
-    classes: Any = _TRANSPOSED_LAYERS if conv.transposed else _convert.FUSED_LAYERS
+    classes: Any = _TRANSPOSED_LAYERS if conv.transposed else conversion.FUSED_LAYERS
     extras = {"output_padding": conv.output_padding} if conv.transposed else activation
     layer = classes[weight.dim() - 3](
         conv.in_channels, conv.out_channels, weight.shape[2:], **geometry, **extras, device="meta"
@@ -221,8 +221,8 @@ def _fuse_chain(module: fx.GraphModule, head: fx.Node) -> bool:
 def _is_plain_convolution(layer: Any) -> bool:
     return (
         isinstance(layer, torch.nn.modules.conv._ConvNd)
-        and _convert.is_converted(layer)
-        and not _convert.own_method(layer)
+        and conversion.is_converted(layer)
+        and not conversion.own_method(layer)
         and layer.weight.is_floating_point()
     )
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv._ops import layout as _layout
 from dilconv._ops.conv import activations
 from dilconv._ops.descriptor import resolve_pads
+from dilconv._ops.layout import per_channel
 from dilconv._ops.window.geometry import pool_axes
 
 Sizes = Sequence[int]
@@ -47,7 +47,7 @@ def _conv_transpose(input: Tensor, weight: Tensor, bias: Tensor | None, *geometr
     whole = convolve(input, weight, None, stride, 0, 0, groups, dilation)
     sides = zip(flat[::2], flat[1::2], output_padding, strict=True)
     result = _pad(whole, [(-lo, extra - hi) for lo, hi, extra in sides])
-    return result if bias is None else result + _layout.per_channel(bias, result.dim())
+    return result if bias is None else result + per_channel(bias, result.dim())
 
 
 def _conv_bias_activation(

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import torch
 
-from dilconv._rewrite import conversion as _convert
+from dilconv._rewrite import conversion
 from dilconv._runtime import planning as _planning
 from dilconv._runtime.table import format_table
 
@@ -66,8 +66,8 @@ class Report(Sequence[Row]):
 def _unconverted(layers: dict[str, torch.nn.Module]) -> dict[str, str]:
     reasons = {}
     for name, layer in layers.items():
-        if _convert.stock_class(layer) and not _convert.is_converted(layer):
-            method = _convert.own_method(layer)
+        if conversion.stock_class(layer) and not conversion.is_converted(layer):
+            method = conversion.own_method(layer)
             why = f"has its own {method}" if method else "is not converted"
             reasons[name] = f"{type(layer).__name__} {why}"
     return reasons
@@ -105,7 +105,7 @@ def explain(model_or_function: Callable[..., Any], *inputs: Any, **keywords: Any
     names: dict[int, str] = {}
     with _planning.recording() as choices, contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            if _convert.is_converted(layer) or isinstance(layer, _convert.FUSED_LAYERS):
+            if conversion.is_converted(layer) or isinstance(layer, conversion.FUSED_LAYERS):
                 hooks.enter_context(_naming(name, layer, choices, names))
         model_or_function(*inputs, **keywords)
     rows = [

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import dilconv
 from dilconv import _cpu
-from dilconv._ops import layout as _layout
 from dilconv._ops.conv import kernels
+from dilconv._ops.layout import dim_order
 from dilconv._runtime import planning as _planning
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -94,10 +94,10 @@ class Case:
         return {
             "forward": lambda: ops.conv(input, weight, None, *geometry),
             "input_grad": lambda: ops.conv_input_grad(
-                grad, weight, *geometry, input.shape, _layout.dim_order(input)
+                grad, weight, *geometry, input.shape, dim_order(input)
             ),
             "weight_grad": lambda: ops.conv_weight_grad(
-                input, grad, *geometry, weight.shape, _layout.dim_order(weight)
+                input, grad, *geometry, weight.shape, dim_order(weight)
             ),
         }
 

@@ -17,7 +17,7 @@ from conv_cases import (
 )
 
 import dilconv
-from dilconv._ops import layout as _layout
+from dilconv._ops.layout import per_channel
 from dilconv._runtime import planning as _planning
 from dilconv.functional import conv_bias_activation
 
@@ -53,7 +53,7 @@ def fused(case, activation, input, weight, bias, side, conv_scale, side_scale, *
 
 def unfused(case, function, input, weight, bias, side, conv_scale, side_scale):
     conv_scale, bias = (
-        _layout.per_channel(torch.as_tensor(values, dtype=input.dtype), input.dim())
+        per_channel(torch.as_tensor(values, dtype=input.dtype), input.dim())
         for values in (conv_scale, bias)
     )
     return function(conv_scale * case.stock(input, weight) + side_scale * side + bias)
@@ -222,7 +222,7 @@ def int8_operands(case, device, layout):
 
 
 def int8_reference(case, relu, input, weight, bias, side, conv_scale, side_scale):
-    bias, conv_scale = (_layout.per_channel(t.cpu(), input.dim()) for t in (bias, conv_scale))
+    bias, conv_scale = (per_channel(t.cpu(), input.dim()) for t in (bias, conv_scale))
     total = case.stock(as_reference(input), as_reference(weight)).float() * conv_scale
     total = (as_reference(side) * torch.tensor(side_scale).double() + total.double()).float()
     return (total + bias).round().clamp(0 if relu else -128, 127).to(torch.int8)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops import dispatch as _dispatch
+from dilconv._ops import dispatch
 from dilconv._ops.conv import ops
 
 Dims = Sequence[Any]
@@ -60,7 +60,7 @@ def _scaled_size(size: Sequence[int], axis: int, count: int) -> list[int]:
     return [n * count if a == axis else n for a, n in enumerate(size)]
 
 
-def _conv_rule(op: _dispatch.Op) -> Callable[..., Any]:
+def _conv_rule(op: dispatch.Op) -> Callable[..., Any]:
     def rule(count: int, dims: Dims, *args: Any) -> Any:
         folded, axis = _fold_arguments(count, dims, args, (True, False, False), groups_at=6)
         return _unfold(op(*folded), count, axis)
@@ -105,7 +105,7 @@ def _epilogue_grad_rule(count: int, dims: Dims, grad: Tensor, saved: Any, *rest:
     return _unfold_present(ops.epilogue_grad(*pair, *rest), axes, count)
 
 
-def _register(op: _dispatch.Op, rule: Callable[..., Any]) -> None:
+def _register(op: dispatch.Op, rule: Callable[..., Any]) -> None:
     def mapped(info: Any, dims: Dims, *args: Any) -> Any:
         if info.batch_size != 0:
             return rule(info.batch_size, dims, *args)
@@ -120,7 +120,7 @@ def _register(op: _dispatch.Op, rule: Callable[..., Any]) -> None:
         pairs = zip(results, axes, strict=True)
         return tuple(t if axis is None else t.narrow(axis, 0, 0) for t, axis in pairs), axes
 
-    _dispatch.register_vmap(op, mapped)
+    dispatch.register_vmap(op, mapped)
 
 
 _register(ops.conv, _conv_rule(ops.conv))

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv._ops import dispatch as _dispatch
+from dilconv._ops import dispatch
 from dilconv._ops.conv import activations, ops
 from dilconv._ops.conv.problems import accumulator
 from dilconv._ops.dispatch import call
@@ -44,7 +44,7 @@ def _pass(written: int, operands: dict[int, Tensor], geometry: Sequence, layout:
     return call(ops.conv_weight_grad, operands[_INPUT], operands[_OUTPUT], *geometry, *layout)
 
 
-def _product_tangent(op: _dispatch.Op, pair: Tensors, tangents: Tensors, rest: Sequence) -> Any:
+def _product_tangent(op: dispatch.Op, pair: Tensors, tangents: Tensors, rest: Sequence) -> Any:
     return _total(
         None if tangents[0] is None else op(tangents[0], pair[1], *rest),
         None if tangents[1] is None else op(pair[0], tangents[1], *rest),
@@ -58,7 +58,7 @@ def _spread(tangent: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
     return tangent.to(dtype).expand(shape).clone()
 
 
-def _register_pass(op: _dispatch.Op, roles: tuple[int, int], written: int, *, biased: bool) -> None:
+def _register_pass(op: dispatch.Op, roles: tuple[int, int], written: int, *, biased: bool) -> None:
     """`roles` are those of the op's first two arguments."""
 
     def save(ctx: Any, output: Tensor, first: Tensor, second: Tensor, *rest: Any) -> None:
@@ -98,7 +98,7 @@ def _register_pass(op: _dispatch.Op, roles: tuple[int, int], written: int, *, bi
         shape = ctx.shapes[1]
         return _spread(_total(result, per_channel(tangents[2], len(shape))), shape, saved[0].dtype)
 
-    _dispatch.register_derivatives(op, save, backward, tangent)
+    dispatch.register_derivatives(op, save, backward, tangent)
 
 
 _register_pass(ops.conv, (_INPUT, _WEIGHT), _OUTPUT, biased=True)
@@ -122,7 +122,7 @@ def _refuse_int8(input: Tensor) -> None:
 
 
 def _keep_what_backward_needs(apply: Callable[..., Any], *args: Any) -> Any:
-    if not _dispatch.wants_gradient(args):
+    if not dispatch.wants_gradient(args):
         return apply(*args)
     _refuse_int8(args[0])
     *leading, activation, slope, _, _, _, keep = args
@@ -214,7 +214,7 @@ def _fused_tangent(ctx: Any, saved: Tensors, *tangents: Any) -> tuple[Tensor, Te
     return ops.epilogue_grad(d_argument, activated, ctx.activation, ctx.slope, False)[0], d_kept
 
 
-_dispatch.register_derivatives(
+dispatch.register_derivatives(
     ops.conv_bias_activation,
     _save_fused,
     _fused_backward,
@@ -271,6 +271,6 @@ def _epilogue_grad_tangent(
     return grad.new_zeros(0) if activated is None else result, sums
 
 
-_dispatch.register_derivatives(
+dispatch.register_derivatives(
     ops.epilogue_grad, _save_epilogue_grad, _epilogue_grad_backward, _epilogue_grad_tangent
 )

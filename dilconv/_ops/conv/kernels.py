@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops import layout as _layout
 from dilconv._ops.arguments import SIZE_LIMIT
 from dilconv._ops.conv import activations, problems, vendor
 from dilconv._ops.conv.problems import FLOATS, Problem, accumulator, dtype_name
+from dilconv._ops.layout import dense_strides
 from dilconv._runtime import planning as _planning
 from dilconv._runtime.planning import Choice, Plan
 
@@ -60,7 +60,7 @@ class Launch:
         self.problem = problem
         self.device = problem.device
         self.written = problem.written
-        self.strides = _layout.dense_strides(problem.result_shape, problem.result_order)
+        self.strides = dense_strides(problem.result_shape, problem.result_order)
         self.allocation = problem.result_shape, self.strides, problem.dtype, problem.device
         epilogue = problem.epilogue
         self.keeps_preactivation = epilogue is not None and epilogue.keeps_preactivation
@@ -183,7 +183,7 @@ def _plan_epilogue_grad(
     grad: Tensor, saved: Tensor | None, activation: str, negative_slope: float
 ) -> tuple[Choice, tuple[int, ...]]:
     order = problems.describe_epilogue_grad(grad, saved, activation)
-    strides = _layout.dense_strides(grad.shape, order)
+    strides = dense_strides(grad.shape, order)
     dtype = dtype_name(grad.dtype)
     problem = f"{dtype} {'x'.join(map(str, grad.shape))} {activation}"
     if grad.numel() == 0:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from dilconv._ops import dispatch as _dispatch
+from dilconv._ops import dispatch
 from dilconv._ops.conv import kernels, problems
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, int groups, str padding_rule"
@@ -24,7 +24,7 @@ def _define(
     *,
     autocast: int,
     fused: bool = False,
-) -> _dispatch.Op:
+) -> dispatch.Op:
     """`slots` locates a native plan's buffers among the arguments. See `kernels.Launch`."""
 
     def fake(*args: Any) -> Any:
@@ -41,8 +41,8 @@ def _define(
         problem = describe(*args)
         return 2 * math.prod(problem.output_shape) * math.prod(problem.weight_shape[1:])
 
-    op = _dispatch.define(schema, kernels.conv_kernel(describe, slots, fused=fused), fake)
-    _dispatch.register_autocast(op, autocast)
+    op = dispatch.define(schema, kernels.conv_kernel(describe, slots, fused=fused), fake)
+    dispatch.register_autocast(op, autocast)
     register_flop_formula(op.overloadpacket, get_raw=True)(count_flops)
     return op
 
@@ -100,7 +100,7 @@ def _fake_epilogue_grad(
 
 # The gradient of the activation's argument, and its sum per channel. The first is empty without
 # an activation, since it would be `grad` itself; the second is empty without `bias_grad`.
-epilogue_grad = _dispatch.define(
+epilogue_grad = dispatch.define(
     "epilogue_grad(Tensor grad, Tensor? saved, str activation, float negative_slope, "
     "bool bias_grad) -> (Tensor, Tensor)",
     kernels.epilogue_grad,

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops import layout as _layout
 from dilconv._ops.arguments import ArgumentError, require_at_least, require_below_limit
 from dilconv._ops.conv import activations
 from dilconv._ops.descriptor import ConvolutionDescriptor
+from dilconv._ops.layout import channels_last_order, is_channels_last
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 PASSES = ("input_grad", "weight_grad", "forward")  # by the operand that each writes
@@ -214,8 +214,8 @@ def _output_shape(descriptor: ConvolutionDescriptor, input: Shape, weight: Shape
 
 def _activation_order(input: Tensor, weight: Tensor) -> Shape:
     ndim = weight.dim()
-    if _layout.is_channels_last(weight) or (ndim > 3 and _layout.is_channels_last(input)):
-        return _layout.channels_last_order(ndim)
+    if is_channels_last(weight) or (ndim > 3 and is_channels_last(input)):
+        return channels_last_order(ndim)
     return tuple(range(ndim))
 
 
@@ -349,6 +349,6 @@ def describe_epilogue_grad(grad: Tensor, saved: Tensor | None, activation: str) 
         )
     _check_like("saved", grad if saved is None else saved, "grad", grad)
     _check_shape("saved", saved, tuple(grad.shape))
-    if saved is not None and _layout.is_channels_last(saved):
-        return _layout.channels_last_order(grad.dim())
+    if saved is not None and is_channels_last(saved):
+        return channels_last_order(grad.dim())
     return tuple(range(grad.dim()))

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv._ops import layout as _layout
 from dilconv._ops.conv import activations
 from dilconv._ops.conv.problems import Epilogue, Problem
+from dilconv._ops.layout import pack_quads, per_channel, unpack_quads
 from dilconv._runtime.options import options
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -82,19 +82,19 @@ def _convolve(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | No
     (a, b), (c, d) = (first.real, first.imag), (second.real, second.imag)
     ac, bd, ad, bc = (_bilinear(problem, *pair, None) for pair in ((a, c), (b, d), (a, d), (b, c)))
     result = torch.complex(ac - bd, ad + bc)
-    return result if bias is None else result + _layout.per_channel(bias, result.dim())
+    return result if bias is None else result + per_channel(bias, result.dim())
 
 
 def _fused_int8(problem: Problem, epilogue: Epilogue, operands: Sequence) -> Tensor:
     input, weight, _, bias, side, conv_scale, side_scale = operands
     if problem.vect_c:
-        input = _layout.unpack_quads(input)
-        side = side if side is None else _layout.unpack_quads(side)
+        input = unpack_quads(input)
+        side = side if side is None else unpack_quads(side)
 
     def scale(tensor: Tensor | None, number: float) -> Tensor:
         if tensor is None:
             return torch.tensor(number, dtype=torch.float32)
-        return _layout.per_channel(tensor, input.dim())
+        return per_channel(tensor, input.dim())
 
     # float64 holds every int32 sum, and the product inside the fused multiply-add, exactly.
     result = _bilinear(problem, input.double(), weight.double(), None).round().float()
@@ -102,9 +102,9 @@ def _fused_int8(problem: Problem, epilogue: Epilogue, operands: Sequence) -> Ten
     if side is not None:
         result = (side.double() * scale(side_scale, epilogue.side_scale).double() + result).float()
     if bias is not None:
-        result += _layout.per_channel(bias, input.dim())
+        result += per_channel(bias, input.dim())
     result = result.round().clamp(0 if epilogue.activation == "relu" else -128, 127)
-    return _layout.pack_quads(result) if problem.vect_c else result
+    return pack_quads(result) if problem.vect_c else result
 
 
 def compute(problem: Problem, operands: Sequence) -> tuple[Tensor, Tensor | None]:
@@ -124,11 +124,9 @@ def compute(problem: Problem, operands: Sequence) -> tuple[Tensor, Tensor | None
     else:
         result = _convolve(problem, first, second, None)
         ndim = result.dim()
-        result *= (
-            epilogue.conv_scale if conv_scale is None else _layout.per_channel(conv_scale, ndim)
-        )
+        result *= epilogue.conv_scale if conv_scale is None else per_channel(conv_scale, ndim)
         if bias is not None:
-            result += _layout.per_channel(bias, ndim)
+            result += per_channel(bias, ndim)
     if side is not None and side_scale is None:
         result.add_(side, alpha=epilogue.side_scale)
     elif side is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops import dispatch as _dispatch
+from dilconv._ops import dispatch
 from dilconv._ops.window import kernels, problems
 from dilconv._ops.window.geometry import Sizes, result_shape
 from dilconv._ops.window.problems import Reduction
@@ -37,7 +37,7 @@ def mapped_first(count: int, dims: Sequence[int | None], tensors: Sequence[Tenso
     ]
 
 
-def _define_reduction(schema: str, describe: Callable[..., Reduction]) -> _dispatch.Op:
+def _define_reduction(schema: str, describe: Callable[..., Reduction]) -> dispatch.Op:
     name, has_init = schema.partition("(")[0], "Tensor init" in schema
 
     def split(operand: Tensor, args: Sequence[Any]) -> tuple[Tensor | None, Sequence[Any]]:
@@ -69,8 +69,8 @@ def _define_reduction(schema: str, describe: Callable[..., Reduction]) -> _dispa
         result = op(operand, *args)
         return result, 0 if isinstance(result, Tensor) else (0, 0)
 
-    op = _dispatch.define(schema, kernel, fake)
-    _dispatch.register_vmap(op, vmap)
+    op = dispatch.define(schema, kernel, fake)
+    dispatch.register_vmap(op, vmap)
     return op
 
 
@@ -102,9 +102,9 @@ def _vmap_scatter(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, i
 
 
 # Adds each value to the input cell that its index names: the gradient of max and min.
-window_scatter = _dispatch.define(
+window_scatter = dispatch.define(
     f"window_scatter(Tensor values, Tensor indices, SymInt[] input_size, {_WINDOW}) -> Tensor",
     kernels.scatter,
     _fake_scatter,
 )
-_dispatch.register_vmap(window_scatter, _vmap_scatter)
+dispatch.register_vmap(window_scatter, _vmap_scatter)

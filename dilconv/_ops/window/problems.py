@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dilconv._ops import layout as _layout
 from dilconv._ops.arguments import ArgumentError
+from dilconv._ops.layout import channels_last_order, dense_strides, is_channels_last
 from dilconv._ops.window.geometry import Axis, Sizes, pool_axes, result_shape, window_axes
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -66,11 +66,11 @@ def require_alike(
 
 
 def prefers_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() in (4, 5) and _layout.is_channels_last(tensor)
+    return tensor.dim() in (4, 5) and is_channels_last(tensor)
 
 
 def memory_order(ndim: int, channels_last: bool) -> tuple[int, ...]:
-    return _layout.channels_last_order(ndim) if channels_last else tuple(range(ndim))
+    return channels_last_order(ndim) if channels_last else tuple(range(ndim))
 
 
 def memory_format(ndim: int, channels_last: bool) -> torch.memory_format:
@@ -80,7 +80,7 @@ def memory_format(ndim: int, channels_last: bool) -> torch.memory_format:
 
 
 def result_strides(shape: Sizes, channels_last: bool) -> tuple[int, ...]:
-    return _layout.dense_strides(shape, memory_order(len(shape), channels_last))
+    return dense_strides(shape, memory_order(len(shape), channels_last))
 
 
 def reduce_window(operand: Tensor, reducer: str, *window: Any) -> Reduction:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dilconv._ops import dispatch as _dispatch
+from dilconv._ops import dispatch
 from dilconv._ops.dispatch import call
 from dilconv._ops.window import kernels, problems
 from dilconv._ops.window.composed import Element, shift, widen
@@ -53,20 +53,20 @@ def _fake_recurrence(factors: Tensor, terms: Tensor, dim: int, _: bool) -> Tenso
     return empty_result(terms, terms.shape, problems.prefers_channels_last(terms))
 
 
-scan = _dispatch.define(
+scan = dispatch.define(
     "scan(Tensor input, int dim, str reducer, bool exclusive, bool reverse) -> Tensor",
     _scan,
     _fake_scan,
 )
 # result[i] = factors[i] * result[i - 1] + terms[i], from zero.
-linear_recurrence = _dispatch.define(
+linear_recurrence = dispatch.define(
     "linear_recurrence(Tensor factors, Tensor terms, int dim, bool reverse) -> Tensor",
     _recurrence,
     _fake_recurrence,
 )
 
 
-def _register_vmap(op: _dispatch.Op, count: int) -> None:
+def _register_vmap(op: dispatch.Op, count: int) -> None:
     def rule(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
         tensors = mapped_first(info.batch_size, dims, args[:count])
         shape = tensors[0].shape
@@ -75,7 +75,7 @@ def _register_vmap(op: _dispatch.Op, count: int) -> None:
         dim = _axis(len(shape) - 1, args[count]) + 1
         return op(*tensors, dim, *args[count + 1 :]).reshape(shape), 0
 
-    _dispatch.register_vmap(op, rule)
+    dispatch.register_vmap(op, rule)
 
 
 _register_vmap(scan, 1)
@@ -136,7 +136,7 @@ def _recurrence_tangent(ctx: Any, saved: Element, factors: Any, terms: Any, *_: 
     return linear_recurrence(saved[0], terms, ctx.dim, ctx.reverse)
 
 
-_dispatch.register_derivatives(scan, _scan_save, _scan_backward, _scan_tangent)
-_dispatch.register_derivatives(
+dispatch.register_derivatives(scan, _scan_save, _scan_backward, _scan_tangent)
+dispatch.register_derivatives(
     linear_recurrence, _recurrence_save, _recurrence_backward, _recurrence_tangent
 )
