@@ -52,14 +52,29 @@ struct Strides {
   }
 };
 
+// What a forward pass or a transposed convolution applies to the activations that it reads:
+// activation(input_scale * value + input_shift). The padding stays zero. CPU and floats only.
+struct Prologue {
+  bool scaled = false;  // whether kInputScale and kInputShift are given
+  Activation activation = Activation::none;
+  double negative_slope = 0;
+
+  DILCONV_HOST_DEVICE constexpr bool any() const {
+    return scaled || activation != Activation::none;
+  }
+};
+
 // result = activation(conv_scale * sum + side_scale * side + bias). The forward pass takes all of
-// it, the input gradient only the bias (as a transposed convolution), the weight gradient none.
+// it, and so does a transposed convolution (the input gradient) on CPU; on CUDA that takes only the
+// bias. The weight gradient takes none.
 struct Epilogue {
   Activation activation = Activation::none;
   double negative_slope = 0;
   // Each is used when its buffer is null.
   double conv_scale = 1;
   double side_scale = 1;
+  // CPU: the side input is added to the activation's value instead of its argument.
+  bool side_after_activation = false;
 };
 
 struct ConvProblem {
@@ -74,6 +89,7 @@ struct ConvProblem {
   Axis axes[kAxes];
   Strides input, weight, output, side;
   Epilogue epilogue;
+  Prologue prologue;
 
   DILCONV_HOST_DEVICE constexpr Index taps() const {
     return axes[0].taps * axes[1].taps * axes[2].taps;
@@ -97,6 +113,10 @@ enum ConvBuffer {
   kConvScale,      // one per output channel
   kSideScale,      // one value
   kPreactivation,  // written, with the output's strides: the activation's argument
+  kInputScale,     // one per channel of the activations that are read
+  kInputShift,     // likewise
+  kPackedWeight,   // WeightPacking::bytes, aligned as a workspace is
+  kConvBuffers,
 };
 
 // One pass over an output gradient: result = grad * activation', and its sum per channel.

@@ -1,7 +1,7 @@
 // What a back end offers for a problem: one plan per algorithm. Host only.
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <string>
@@ -18,6 +18,8 @@ struct Settings {
   // Offer every variant of an algorithm, not just its cheapest, for tests and benchmarks.
   bool every_variant = false;
   bool winograd = true;
+  // The weight is a constant, so a plan may offer a WeightPacking and leave its cost out.
+  bool frozen = false;
   // CPU. `isa` must be present. Without `dot_products` its bfloat16 and int8 extensions lie idle.
   int threads = 1;
   Isa isa = Isa::generic;
@@ -27,7 +29,21 @@ struct Settings {
   int multiprocessors = 1;
 };
 
-using Buffers = std::array<void*, 8>;
+// The addresses that a plan works on, by position. Any that was never set is null.
+class Buffers {
+ public:
+  Buffers() = default;
+  Buffers(std::initializer_list<void*> addresses) : addresses_(addresses) {}
+
+  void* operator[](std::size_t i) const { return i < addresses_.size() ? addresses_[i] : nullptr; }
+  void set(std::size_t i, void* address) {
+    if (i >= addresses_.size()) addresses_.resize(std::max<std::size_t>(i + 1, 16));
+    addresses_[i] = address;
+  }
+
+ private:
+  std::vector<void*> addresses_;
+};
 
 // Calls body(0) to body(count - 1), concurrently if it can, and returns when all have.
 using ParallelFor = void (*)(int count, const std::function<void(int)>& body);
@@ -40,6 +56,17 @@ struct Launch {
   void* stream = nullptr;          // CUDA
 };
 
+using Step = std::function<void(const Buffers&, const Launch&)>;
+
+// A constant weight in the form that a plan reads, made once for any number of runs.
+struct WeightPacking {
+  std::size_t bytes = 0;  // 0: the plan reads the weight itself
+  // Plans with equal layouts pack one weight to the same bytes, and so may share them.
+  std::string layout;
+  // Reads kWeight and writes kPackedWeight, in the plan's workspace.
+  Step pack;
+};
+
 // Immutable once made, so threads may share one.
 struct Plan {
   std::string algorithm;
@@ -47,7 +74,8 @@ struct Plan {
   std::string refusal;  // why the algorithm declines; empty when it accepts
   double cost = 0;      // estimated seconds
   std::size_t workspace = 0;
-  std::function<void(const Buffers&, const Launch&)> run;
+  Step run;
+  WeightPacking packing{};
 };
 
 inline Plan declined(std::string algorithm, std::string refusal) {

@@ -56,7 +56,7 @@ inline Strides to_strides(const std::vector<Index>& values, int rank) {
 inline Buffers to_buffers(const py::tuple& addresses) {
   Buffers buffers{};
   for (std::size_t i = 0; i < addresses.size(); ++i) {
-    buffers.at(i) = reinterpret_cast<void*>(addresses[i].cast<std::uintptr_t>());
+    buffers.set(i, reinterpret_cast<void*>(addresses[i].cast<std::uintptr_t>()));
   }
   return buffers;
 }
@@ -67,8 +67,9 @@ inline py::class_<Plan> bind_plans(py::module_& module) {
   py::class_<Settings>(module, "Settings", py::module_local())
       .def(py::init([](bool every_variant, bool winograd, int threads, const std::string& isa,
                        bool dot_products, bool tf32, int multiprocessors) {
-             return Settings{every_variant, winograd, threads,        parse<Isa>(isa, kIsaNames),
-                             dot_products,  tf32,     multiprocessors};
+             return Settings{
+                 every_variant, winograd, false,          threads, parse<Isa>(isa, kIsaNames),
+                 dot_products,  tf32,     multiprocessors};
            }),
            py::kw_only(), "every_variant"_a = false, "winograd"_a = true, "threads"_a = 1,
            "isa"_a = "generic", "dot_products"_a = true, "tf32"_a = false, "multiprocessors"_a = 1);

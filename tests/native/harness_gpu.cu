@@ -26,7 +26,7 @@ void execute(const Plan& plan, const std::vector<Memory>& buffers) {
     if (!buffers[i].data) continue;
     const std::size_t misalignment = reinterpret_cast<std::uintptr_t>(buffers[i].data) % 16;
     copies.push_back(allocate_poisoned(misalignment + buffers[i].bytes));
-    addresses.at(i) = copies.back().get() + misalignment;
+    addresses.set(i, copies.back().get() + misalignment);
     check(cudaMemcpy(addresses[i], buffers[i].data, buffers[i].bytes, cudaMemcpyHostToDevice));
   }
   const DeviceMemory workspace = allocate_poisoned(plan.workspace);

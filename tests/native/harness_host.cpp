@@ -28,7 +28,7 @@ void execute(const Plan& plan, const std::vector<Memory>& buffers) {
   const std::unique_ptr<void, void (*)(void*)> owner(workspace, std::free);
   std::memset(workspace, 0xff, plan.workspace);
   Buffers addresses{};
-  for (std::size_t i = 0; i < buffers.size(); ++i) addresses.at(i) = buffers[i].data;
+  for (std::size_t i = 0; i < buffers.size(); ++i) addresses.set(i, buffers[i].data);
   plan.run(addresses, {workspace, parallel_for});
 }
 

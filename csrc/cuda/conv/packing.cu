@@ -59,7 +59,7 @@ void add_weight_copy(Pipeline& pipeline, const std::array<Digit, kDigits>& digit
                [=](Buffers& buffers, const Launch& on) {
                  const auto* weight = static_cast<const From*>(buffers[kWeight]);
                  launch(PackWeight<From, To>{digits, weight, packed.in(on)}, blocks, 0, on.stream);
-                 buffers[kWeight] = packed.in(on);
+                 buffers.set(kWeight, packed.in(on));
                });
 }
 
@@ -197,7 +197,7 @@ void pack_activations(Pipeline& pipeline, ConvProblem& p, ConvBuffer buffer, Act
         {1.0 * blocks, 500, 2.0 * count * sizeof(T)}, [=](Buffers& buffers, const Launch& on) {
           launch(PackActivations<T>{t, static_cast<const T*>(buffers[buffer]), packed.in(on)},
                  blocks, PackActivations<T>::shared_bytes(t), on.stream);
-          buffers[buffer] = packed.in(on);
+          buffers.set(buffer, packed.in(on));
         });
   });
   (buffer == kInput ? p.input : p.output) = strides;
