@@ -1,4 +1,4 @@
-"""Measures dilconv against its peers, and says which targets are met."""
+"""Measures dilconv against its peers."""
 
 import argparse
 import dataclasses
@@ -15,19 +15,25 @@ from benchmarks import (
     inference,
     machine,
     models,
+    overhead,
     peers,
     plot,
     scaling,
+    sweep,
+    tables,
     training,
     windows,
     zoo,
 )
 from benchmarks.contenders import PASSES
-from benchmarks.layers import FORMATS, TABLE, Layer, first_of_each_family, read_table
+from benchmarks.layers import FORMATS, Layer, first_of_each_family
 from benchmarks.results import Result
 
 SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "step": training.step,
+    "huge-pages": training.huge_pages,
+    "ordinary": training.ordinary,
+    "sweep": sweep.sweep,
     "passes": training.passes,
     "direct": training.direct,
     "avx2": training.avx2,
@@ -39,7 +45,8 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "choice": cost_model.choice,
     "memory": scaling.memory,
     "size": scaling.size,
-    "tiny": scaling.tiny,
+    "tiny": overhead.tiny,
+    "import": overhead.import_time,
     "threads": scaling.threads,
     "models": models.models,
     "model-compile": models.compiled,
@@ -48,6 +55,11 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "windows": windows.windows,
     "pools": windows.pools,
     "gpu": training.gpu,
+}
+TABLES: dict[str, Callable[[argparse.Namespace], list[Layer]]] = {
+    "dilated": lambda args: tables.read_table(tables.DILATED),
+    "ordinary": lambda args: tables.read_table(tables.ORDINARY),
+    "sweep": lambda args: sweep.sweep_layers(seed=args.seed),
 }
 CUDA_SUITES = ("gpu", "fused", "int8", "windows", "pools", "models")
 PRECISIONS = ("float32", "tf32", "bfloat16")
@@ -62,16 +74,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("suites", nargs="*", help="default: step, or gpu with --device cuda")
-    add("--layer", nargs="+", metavar="GLOB", help="only these layers")
+    add("--layer", nargs="+", metavar="GLOB", help="only these layers, from any table")
     add("--family", nargs="+", metavar="GLOB", help="only these families")
     add("--pass", nargs="+", dest="passes", choices=(*PASSES, "step"))
     add("--format", nargs="+", dest="formats", choices=FORMATS, default=FORMATS)
     add("--model", nargs="+", dest="models", choices=zoo.MODELS, default=list(zoo.MODELS))
     add("--precision", nargs="+", dest="precisions", choices=PRECISIONS, default=PRECISIONS)
-    add("--table", type=Path, default=TABLE, help="a CSV file of layers")
+    add("--table", help=f"{', '.join(TABLES)} or a CSV file; default: the suite's own")
+    add("--seed", type=int, default=0, help="of the sweep's layers")
     add("--random", type=int, default=200, help="how many random layers `choice` adds")
     add("--budget", type=float, help="seconds per contender; default 0.15, or 0.03 on CUDA")
     add("--threads", type=int, default=torch.get_num_threads())
+    add("--cpu-time", action="store_true", help="one thread and its CPU time, for a busy machine")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--ours-only", action="store_true", help="race no peers")
     add("--no-compile", dest="compile", action="store_false", help="`fused` skips torch.compile")
@@ -81,13 +95,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _select_layers(args: argparse.Namespace) -> list[Layer]:
+def _table(suite: str, args: argparse.Namespace) -> list[Layer]:
+    if args.table in TABLES:
+        return TABLES[args.table](args)
+    if args.table:
+        return tables.read_table(Path(args.table))
+    if args.layer:
+        return [layer for read in TABLES.values() for layer in read(args)]
+    return TABLES.get(suite, TABLES["dilated"])(args)
+
+
+def _select_layers(suite: str, args: argparse.Namespace) -> list[Layer]:
     def matches(name: str, globs: list[str] | None) -> bool:
         return any(fnmatch.fnmatch(name, glob) for glob in globs or ["*"])
 
     layers = [
         layer
-        for layer in read_table(args.table)
+        for layer in _table(suite, args)
         if matches(layer.name, args.layer) and matches(layer.family, args.family)
     ]
     if args.smoke:
@@ -105,10 +129,16 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"no {args.device} suite {unknown[0]!r}: there are {', '.join(known)}")
     if cuda and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU")
-    args.layers = _select_layers(args)
-    if not args.layers:
-        parser.error(f"no layer of {args.table} passes the filters")
-    args.whole_table = args.layers == read_table(TABLE)
+    if args.cpu_time:
+        if cuda or "threads" in args.suites:
+            parser.error("--cpu-time counts one CPU thread: it suits neither CUDA nor `threads`")
+        args.threads = 1
+    try:
+        args.layers_of = {suite: _select_layers(suite, args) for suite in args.suites}
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if not all(args.layers_of.values()):
+        parser.error("no layer of the table passes the filters")
     if args.budget is None:
         args.budget = 0.001 if args.smoke else 0.03 if cuda else 0.15
     return args
@@ -132,9 +162,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(machine.describe(args.device))
     for name in args.suites:
         start = time.perf_counter()
+        args.layers = args.layers_of[name]
+        args.whole_table = args.layers == tables.read_table(tables.DILATED)
         result = SUITES[name](args)
         if args.smoke or args.layer or args.family:
-            result.notes.append("Targets are judged on the layers above only.")
+            result.notes.append("The summary covers the chosen layers only.")
         print(f"\n{result.render()}\n\n{name} took {time.perf_counter() - start:.0f} s", flush=True)
         if args.out:
             _save(name, result, args)

@@ -2,18 +2,29 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 
 import dilconv
 from benchmarks.layers import FORMATS, Layer, Tensors
 from benchmarks.results import Row
+from dilconv._cli.timing import race
 
 Call = Callable[[], object]
 Times = Mapping[tuple[str, str], float]  # seconds, by contender and memory format
 PASSES = ("forward", "input_grad", "weight_grad")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def timed(
+    calls: Mapping[Key, Call], args: argparse.Namespace, share: float = 1
+) -> dict[Key, float]:
+    """Races the calls as the command line asks, each for `share` of the time budget."""
+    clock = time.thread_time if args.cpu_time else time.perf_counter
+    return race(calls, args.budget * share, device=args.device, clock=clock)
 
 
 def with_options(call: Call, **options: Any) -> Call:
@@ -28,7 +39,7 @@ def with_options(call: Call, **options: Any) -> Call:
 
 def pass_call(namespace: Any, layer: Layer, tensors: Tensors, name: str) -> Call:
     """One pass, or a `step`: forward and all gradients. `weight_grad` includes the bias's."""
-    conv = getattr(namespace, f"conv{layer.rank}d")
+    conv = getattr(namespace, layer.function)
     input = tensors.input.detach().requires_grad_(name in ("step", "input_grad"))
     weight = tensors.weight.detach().requires_grad_(name in ("step", "weight_grad"))
     bias = tensors.bias.detach().requires_grad_(weight.requires_grad) if layer.bias else None
@@ -71,7 +82,7 @@ def in_formats(layer: Layer, dtype: torch.dtype, args: argparse.Namespace) -> di
 
 def best(times: Times, *contenders: str) -> float | None:
     """The least time of any of these contenders, in either memory format."""
-    return min((time for (name, _), time in times.items() if name in contenders), default=None)
+    return min((taken for (name, _), taken in times.items() if name in contenders), default=None)
 
 
 def ratio(theirs: float | None, mine: float | None) -> float | None:

@@ -13,7 +13,7 @@ from benchmarks import contenders, machine, peers
 from benchmarks.contenders import Call, best, milliseconds, progress, ratio
 from benchmarks.layers import Layer, Tensors, first_of_each_family
 from benchmarks.results import Result, Row
-from dilconv._cli.timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean
 
 LEGEND = "Times are ms, each in its faster memory format. A ratio is the peer's time over ours."
 
@@ -29,7 +29,7 @@ def _engines(result: Result, args: argparse.Namespace, *names: str) -> list[str]
 def _race(
     layer: Layer, calls: dict[tuple[str, str], Call], args: argparse.Namespace
 ) -> tuple[Row, contenders.Times]:
-    times = race(calls, args.budget, device=args.device)
+    times = contenders.timed(calls, args)
     fastest = {name: milliseconds(best(times, name)) for name, _ in calls}
     algorithm = contenders.algorithms(calls["ours", contenders.faster_format(times)])
     return {"layer": layer.name, "family": layer.family, "algorithm": algorithm, **fastest}, times
@@ -53,7 +53,7 @@ def forward(args: argparse.Namespace) -> Result:
         row["limit"] = ratio(machine.least_seconds(layer, "float32", args.device), mine)
         result.rows.append(row)
     fastest = result.column("to fastest")
-    result.target("against the fastest peer, geometric mean", geometric_mean, fastest, 1.7)
+    result.target("against the fastest peer, geometric mean", geometric_mean, fastest, 2)
     result.target("against PyTorch, every layer", min, result.column("to torch"), 1)
     return result
 
@@ -81,8 +81,9 @@ def fused(args: argparse.Namespace) -> Result:
     result = Result("Fused float32 forward", notes=[LEGEND])
     result.notes.append("`plain` and `bias relu` are ours without a side input.")
     # Compiling takes seconds a layer.
-    compile_these = args.layers if args.full else first_of_each_family(args.layers)
-    for layer in progress(args.layers):
+    layers = [layer for layer in args.layers if not layer.transposed]
+    compile_these = layers if args.full else first_of_each_family(layers)
+    for layer in progress(layers):
         calls = {}
         unbiased = dataclasses.replace(layer, bias=False)
         torch.compiler.reset()
@@ -120,7 +121,7 @@ def int8(args: argparse.Namespace) -> Result:
     supported = torch.backends.quantized.supported_engines
     raced = args.device == "cpu" and not args.ours_only
     backends = [name for name in ("fbgemm", "onednn") if name in supported and raced]
-    for layer in progress([layer for layer in args.layers if layer.groups == 1]):
+    for layer in progress([x for x in args.layers if x.groups == 1 and not x.transposed]):
         calls = {}
         scales = torch.full((layer.out_channels,), peers.INT8_SCALE, device=args.device)
         formats = contenders.in_formats(layer, torch.int8, args)

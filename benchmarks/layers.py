@@ -1,17 +1,46 @@
-"""The layers that suites measure: a table of them, random ones, and their tensors."""
+"""The layers that suites measure: their geometry, their tensors, and random ones."""
 
 import dataclasses
 import math
 import random
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-TABLE = Path(__file__).with_name("layers.csv")
 FORMATS = ("first", "last")  # where the channels lie in memory
 Sizes = tuple[int, ...]
+# A table's columns in their usual order, each with what an empty cell stands for.
+COLUMNS = {
+    "name": "",
+    "family": "other",
+    "batch": "1",
+    "in_channels": "",
+    "out_channels": "",
+    "size": "",
+    "kernel": "",
+    "stride": "1",
+    "dilation": "1",
+    "padding": "0",
+    "groups": "1",
+    "bias": "0",
+    "transposed": "0",
+    "output_padding": "0",
+}
+_FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+
+
+def _numbers(column: str, text: str, counts: Sizes) -> Sizes:
+    """One whole number, or several with `x` between, as many as one of `counts`."""
+    least = 0 if column.endswith("padding") else 1
+    parts = [
+        part.strip() for part in text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
+    ]
+    if len(parts) not in counts or not all(p.isdecimal() and int(p) >= least for p in parts):
+        several = f", or {counts[-1]} of them with x between" if counts[-1] > 1 else ""
+        raise ValueError(f"{column} must be a whole number from {least} up{several}, got {text!r}")
+    return tuple(map(int, parts))
 
 
 def in_format(tensor: Tensor, memory_format: str) -> Tensor:
@@ -34,37 +63,99 @@ class Layer:
     padding: Sizes
     groups: int = 1
     bias: bool = False
+    transposed: bool = False
+    output_padding: Sizes = (0,)
+
+    @classmethod
+    def from_cells(cls, cells: Mapping[str, str]) -> "Layer":
+        """From a row of a table. One number serves every axis; `3x1` gives each its own."""
+        texts = {column: cells.get(column) or default for column, default in COLUMNS.items()}
+        fields: dict[str, Any] = {**texts, "size": _numbers("size", texts["size"], (1, 2, 3))}
+        rank = len(fields["size"])
+        for column in ("batch", "in_channels", "out_channels", "groups"):
+            (fields[column],) = _numbers(column, texts[column], (1,))
+        for column in ("kernel", "stride", "dilation", "padding", "output_padding"):
+            sizes = _numbers(column, texts[column], (1, rank))
+            fields[column] = sizes * (rank // len(sizes))
+        for column in ("bias", "transposed"):
+            if texts[column].lower() not in _FLAGS:
+                raise ValueError(f"{column} must be 0 or 1, got {texts[column]!r}")
+            fields[column] = _FLAGS[texts[column].lower()]
+        layer = cls(**fields)
+        layer._check()
+        return layer
 
     @classmethod
     def parse(cls, line: str) -> "Layer":
-        """From a line of the table. One number serves every axis; `3x1` gives each its own."""
-        name, family, batch, in_channels, out_channels, *sizes, groups, bias = line.split(",")
-        size, *rest = (tuple(map(int, text.split("x"))) for text in sizes)
-        kernel, stride, dilation, padding = (v * len(size) if len(v) == 1 else v for v in rest)
-        counts = int(batch), int(in_channels), int(out_channels)
-        geometry = size, kernel, stride, dilation, padding
-        return cls(name, family, *counts, *geometry, int(groups), bool(int(bias)))
+        """From cells in the usual order. The last ones may be left out."""
+        return cls.from_cells(dict(zip(COLUMNS, line.split(","), strict=False)))
+
+    def _check(self) -> None:
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError(f"groups must divide both channel counts, got {self.groups}")
+        limits = map(max, self.stride, self.dilation) if self.transposed else [1] * self.rank
+        if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
+            raise ValueError("output_padding needs a transposed layer with a larger stride")
+        if min(self.output_size) < 1:
+            raise ValueError(f"size, kernel and padding leave no output: {self.output_size}")
+
+    @property
+    def columns(self) -> str:
+        """Its cells in a table, from `batch` on."""
+
+        def cell(column: str) -> str:
+            value = getattr(self, column)
+            if not isinstance(value, tuple):
+                return str(int(value))
+            alike = column != "size" and len(set(value)) == 1
+            return "x".join(map(str, value[:1] if alike else value))
+
+        names = list(COLUMNS)[2 : None if self.transposed else -2]
+        return ",".join(map(cell, names))
 
     @property
     def rank(self) -> int:
         return len(self.size)
 
     @property
-    def geometry(self) -> tuple[Sizes, Sizes, Sizes, int]:
-        """The arguments of a convolution that follow its bias."""
+    def function(self) -> str:
+        """Its name in `torch.nn.functional`."""
+        return f"conv{'_transpose' * self.transposed}{self.rank}d"
+
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        """The arguments of that function that follow the bias."""
+        if self.transposed:
+            return self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return self.stride, self.padding, self.dilation, self.groups
+
+    def module(self) -> torch.nn.Module:
+        kind = getattr(torch.nn, f"Conv{'Transpose' * self.transposed}{self.rank}d")
+        extra = {"output_padding": self.output_padding} if self.transposed else {}
+        leading = self.in_channels, self.out_channels, self.kernel, self.stride, self.padding
+        return kind(*leading, dilation=self.dilation, groups=self.groups, bias=self.bias, **extra)
 
     def _axes(self) -> Iterator[tuple[int, int, int, int, int]]:
         return zip(self.size, self.kernel, self.stride, self.dilation, self.padding, strict=True)
 
     @property
+    def output_size(self) -> Sizes:
+        if not self.transposed:
+            return tuple((n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, d, p in self._axes())
+        return tuple(
+            (n - 1) * s - 2 * p + (k - 1) * d + 1 + extra
+            for (n, k, s, d, p), extra in zip(self._axes(), self.output_padding, strict=True)
+        )
+
+    @property
     def shapes(self) -> tuple[Sizes, Sizes, Sizes]:
         """Of the input, the weight and the output."""
-        output = [(n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, d, p in self._axes()]
+        channels = self.in_channels, self.out_channels
+        rows, columns = channels if self.transposed else channels[::-1]
         return (
             (self.batch, self.in_channels, *self.size),
-            (self.out_channels, self.in_channels // self.groups, *self.kernel),
-            (self.batch, self.out_channels, *output),
+            (rows, columns // self.groups, *self.kernel),
+            (self.batch, self.out_channels, *self.output_size),
         )
 
     @property
@@ -75,10 +166,16 @@ class Layer:
     @property
     def operations(self) -> int:
         """The multiplications and additions of one direct pass, less the taps in the padding."""
-        live = (
-            sum(0 <= o * s + t * d - p < n for o in range(outputs) for t in range(k))
-            for outputs, (n, k, s, d, p) in zip(self.shapes[2][2:], self._axes(), strict=True)
-        )
+        live = []
+        for outputs, (n, k, s, d, p) in zip(self.output_size, self._axes(), strict=True):
+            windows, cells = (n, outputs) if self.transposed else (outputs, n)
+            # A tap at `offset` is live in the windows w with 0 <= w * s + offset < cells.
+            live.append(
+                sum(
+                    len(range(max(0, -(offset // s)), min(windows, (cells - 1 - offset) // s + 1)))
+                    for offset in range(-p, k * d - p, d)
+                )
+            )
         pairs = self.out_channels * self.in_channels // self.groups
         return 2 * self.batch * pairs * math.prod(live)
 
@@ -128,10 +225,6 @@ class Tensors:
         return Tensors(input, weight, output, self.bias)
 
 
-def read_table(path: Path) -> list[Layer]:
-    return [Layer.parse(line) for line in path.read_text().split()[1:]]
-
-
 def first_of_each_family(layers: list[Layer]) -> list[Layer]:
     families: dict[str, Layer] = {}
     for layer in layers:
@@ -156,8 +249,9 @@ def random_layers(count: int, seed: int = 0) -> list[Layer]:
         size = "x".join([str(side)] * rank)
         fields = (draw.choice((1, 1, 2, 4, 8)), *channels, size, kernel, stride, dilation)
         line = ",".join(map(str, (*fields, kernel // 2 * dilation, groups, 0)))
+        if any(c % groups for c in channels):
+            continue
         layer = Layer.parse(f"random{len(layers)},random,{line}")
-        divides = all(c % groups == 0 for c in channels)
-        if divides and 2e7 < layer.operations < 1e9 and layer.elements < 4e6:
+        if 2e7 < layer.operations < 1e9 and layer.elements < 4e6:
             layers.append(layer)
     return layers

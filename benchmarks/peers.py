@@ -21,7 +21,7 @@ def installed(*packages: str) -> bool:
 
 
 def _onnx_model(layer: Layer, tensors: Tensors, memory_format: str) -> tuple[bytes, Any]:
-    """One Conv or QLinearConv, and its input. Engines fold away the channels-last transposes."""
+    """One convolution node, and its input. Engines fold away the channels-last transposes."""
     import numpy as np
     from onnx import helper, numpy_helper
 
@@ -41,7 +41,7 @@ def _onnx_model(layer: Layer, tensors: Tensors, memory_format: str) -> tuple[byt
     else:
         if layer.bias:
             constants["bias"] = tensors.bias.numpy()
-        operator, operands = "Conv", list(constants)
+        operator, operands = "ConvTranspose" if layer.transposed else "Conv", list(constants)
     last = memory_format == "last"
     spatial = range(2, layer.rank + 2)
     nodes = [
@@ -53,6 +53,7 @@ def _onnx_model(layer: Layer, tensors: Tensors, memory_format: str) -> tuple[byt
             dilations=layer.dilation,
             pads=layer.padding * 2,
             group=layer.groups,
+            output_padding=layer.output_padding if layer.transposed else None,
         )
     ]
     if last:

@@ -52,16 +52,12 @@ class Result:
             self.targets.append(Target(name, summarise(measured), limit, at_most))
 
     def render(self, markdown: bool = False) -> str:
-        verdicts = [
-            {
-                "target": target.name,
-                "limit": f"{'<=' if target.at_most else '>='} {target.limit:g}",
-                "measured": target.value,
-                "verdict": "met" if target.met else "MISSED",
-            }
-            for target in self.targets
-        ]
+        """Markdown is for the manual, so it gives the summary figures without our targets."""
+        summary: list[Row] = [{"summary": t.name, "measured": t.value} for t in self.targets]
+        for row, target in zip(summary, () if markdown else self.targets, strict=False):
+            row["target"] = f"{'<=' if target.at_most else '>='} {target.limit:g}"
+            row["verdict"] = "met" if target.met else "MISSED"
         used = {name for row in self.rows for name, value in row.items() if value is not None}
         shown = [{name: row[name] for name in row if name in used} for row in self.rows]
-        tables = [format_table(rows, markdown) for rows in (shown, verdicts) if rows]
+        tables = [format_table(rows, markdown) for rows in (shown, summary) if rows]
         return "\n\n".join([f"### {self.title}", *tables, *self.notes])

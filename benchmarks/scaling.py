@@ -1,4 +1,4 @@
-"""How cost follows size: memory, time on a tenfold input, tiny calls and threads."""
+"""How cost follows size: memory, time on a tenfold input, and threads."""
 
 import argparse
 import dataclasses
@@ -7,13 +7,11 @@ import math
 
 import torch
 
-import dilconv
 from benchmarks import contenders, machine
 from benchmarks.child import in_fresh_process
 from benchmarks.contenders import best, milliseconds, progress, ratio
 from benchmarks.layers import Layer, first_of_each_family
 from benchmarks.results import Result
-from dilconv._cli.timing import race
 
 MIB = 1 << 20
 LARGE_LAYERS = (
@@ -61,7 +59,7 @@ def size(args: argparse.Namespace) -> Result:
             for name, each in (("small", layer), ("large", large))
             for f, tensors in contenders.in_formats(each, torch.float32, args).items()
         }
-        times = race(calls, args.budget)
+        times = contenders.timed(calls, args)
         for f in args.formats:
             small, tenfold = times["small", f] * 1e3, times["large", f] * 1e3
             # A longer axis has a smaller share of its taps in the padding.
@@ -69,30 +67,6 @@ def size(args: argparse.Namespace) -> Result:
             row = {"layer": layer.name, "format": f, "1x": small, "10x": tenfold}
             result.rows.append({**row, "growth": growth})
     result.target("growth, every layer", max, result.column("growth"), 1.25, at_most=True)
-    return result
-
-
-def tiny(args: argparse.Namespace) -> Result:
-    """the cost of one call on a tiny layer, without gradients"""
-    result = Result("A tiny call", notes=["Times are microseconds."])
-    for rank, side in ((1, 16), (2, 8), (3, 4)):
-        input = torch.randn(1, 4, *[side] * rank)
-        calls = {}
-        for name, functional, layers in (
-            ("ours", dilconv.functional, dilconv.nn),
-            ("torch", torch.nn.functional, torch.nn),
-        ):
-            layer = getattr(layers, f"Conv{rank}d")(4, 4, 3, padding=2, dilation=2)
-            conv = getattr(functional, f"conv{rank}d")
-            calls[f"{name} function"] = functools.partial(
-                conv, input, layer.weight, layer.bias, 1, 2, 2
-            )
-            calls[f"{name} layer"] = functools.partial(layer, input)
-        with torch.no_grad(), dilconv.options.override(vendor=False):
-            times = race(calls, args.budget)
-        row = {name: seconds * 1e6 for name, seconds in times.items()}
-        result.rows.append({"input": "x".join(map(str, input.shape)), **row})
-    result.target("our layer, every rank", max, result.column("ours layer"), 25, at_most=True)
     return result
 
 
@@ -116,7 +90,7 @@ def threads(args: argparse.Namespace) -> Result:
             for side, build in sides.items()
             for count in counts
         }
-        times = race(calls, args.budget)
+        times = contenders.timed(calls, args)
         torch.set_num_threads(most)
         for count in counts:
             row = {"layer": layer.name, "threads": count}

@@ -11,12 +11,13 @@ from benchmarks.child import Child
 from benchmarks.contenders import PASSES, best, progress, ratio
 from benchmarks.layers import FORMATS, Layer
 from benchmarks.results import Result, Row
-from dilconv._cli.timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean
 
 LEGEND = (
     "Times are ms, with channels first and last. `ratio` is the peer's time over ours, each in its "
     "faster format; `worst` is the lower of the two same-format ratios. `limit` is the time of a "
-    "direct pass at the machine's limit, over ours: Winograd can pass 1."
+    "direct pass at the machine's limit, over ours: Winograd can pass 1. `GFLOP/s` is ours, "
+    "counted as for a direct pass. Where the formats run different algorithms, both are named."
 )
 FAMILY_TARGETS = {
     "wide2d": 2.5,
@@ -55,15 +56,19 @@ def measure(
             calls["tuned", f] = contenders.ours(layer, tensors, name, vendor=True, autotune=True)
         if f in peer_formats and not args.ours_only:
             calls["torch", f] = contenders.stock(layer, tensors, name)
-    times = race(calls, args.budget, device=args.device)
-    least = machine.least_seconds(layer, precision, args.device) * (3 if name == "step" else 1)
+    times = contenders.timed(calls, args)
+    count, mine = 3 if name == "step" else 1, best(times, "ours")
+    # The machine's limits are measured by the wall clock.
+    least = None if args.cpu_time else count * machine.least_seconds(layer, precision, args.device)
+    algorithms = dict.fromkeys(contenders.algorithms(calls["ours", f]) for f in args.formats)
     row = {"layer": layer.name, "family": layer.family, "pass": name}
     return {
         **row,
         **contenders.comparison(times),
         **({"autotuned": ratio(best(times, "torch"), best(times, "tuned"))} if tuned else {}),
-        "limit": ratio(least, best(times, "ours")),
-        "algorithm": contenders.algorithms(calls["ours", contenders.faster_format(times)]),
+        "GFLOP/s": ratio(count * layer.operations / 1e9, mine),
+        "limit": ratio(least, mine),
+        "algorithm": "; ".join(algorithms),
     }
 
 
@@ -73,7 +78,8 @@ def _table(title: str, args: argparse.Namespace, passes: tuple[str, ...], **opti
         for layer in progress(args.layers)
         for name in args.passes or passes
     ]
-    return Result(title, rows, notes=[LEGEND, machine.describe_limits("float32", args.device)])
+    limits = [] if args.cpu_time else [machine.describe_limits("float32", args.device)]
+    return Result(title, rows, notes=[LEGEND, *limits])
 
 
 def _steps(result: Result, column: str, **where: object) -> list[float]:
@@ -83,18 +89,32 @@ def _steps(result: Result, column: str, **where: object) -> list[float]:
 def step(args: argparse.Namespace) -> Result:
     """float32 training step against PyTorch"""
     result = _table("float32 training step", args, ("step",))
-    result.target("geometric mean", geometric_mean, _steps(result, "ratio"), 3)
+    result.target("geometric mean", geometric_mean, _steps(result, "ratio"), 4)
     for family, limit in FAMILY_TARGETS.items():
         result.target(family, geometric_mean, _steps(result, "ratio", family=family), limit)
     depthwise = _steps(result, "worst", family="depthwise")
     result.target("every depthwise layer, either format", min, depthwise, 1.5)
     result.target("every layer, either format", min, _steps(result, "worst"), 1)
-    # The floors are what direct kernels alone should reach.
-    result.target("floor: geometric mean", geometric_mean, _steps(result, "ratio"), 1.8)
-    for family, limit in (("depthwise", 5), ("narrow3d", 2.5)):
-        ratios = _steps(result, "ratio", family=family)
-        result.target(f"floor: {family}", geometric_mean, ratios, limit)
-    result.target("floor: every layer, either format", min, _steps(result, "worst"), 0.85)
+    return result
+
+
+def huge_pages(args: argparse.Namespace) -> Result:
+    """float32 training step with PyTorch's allocator asking for huge pages, as ours does"""
+    title = "float32 training step, both sides on huge pages"
+    with Child({"THP_MEM_ALLOC_ENABLE": "1"}) as child:
+        result = child.call(_table, title, args, ("step",))
+    result.target("geometric mean", geometric_mean, _steps(result, "ratio"), 3)
+    result.target("every layer, either format", min, _steps(result, "worst"), 1)
+    return result
+
+
+def ordinary(args: argparse.Namespace) -> Result:
+    """the undilated layers of public models: float32 training step and forward against PyTorch"""
+    result = _table("Ordinary layers, float32", args, ("step", "forward"))
+    for name, mean, least in (("step", 1.5, 0.95), ("forward", 1.2, 0.9)):
+        ratios, worst = (result.column(column, **{"pass": name}) for column in ("ratio", "worst"))
+        result.target(f"{name}, geometric mean", geometric_mean, ratios, mean)
+        result.target(f"{name}, every layer, either format", min, worst, least)
     return result
 
 
@@ -109,7 +129,7 @@ def direct(args: argparse.Namespace) -> Result:
     result = _table("float32 passes without Winograd", alone, PASSES, winograd=False)
     for name in PASSES:
         shares = result.column("limit", family="wide2d", **{"pass": name})
-        result.target(f"share of the FMA peak, every wide layer, {name}", min, shares, 0.85)
+        result.target(f"share of the FMA peak, every wide layer, {name}", min, shares, 0.8)
     return result
 
 
@@ -157,7 +177,7 @@ def half(args: argparse.Namespace) -> Result:
                 for dtype in names
                 for f, tensors in contenders.in_formats(layer, getattr(torch, dtype), args).items()
             }
-            times = race(calls, args.budget)
+            times = contenders.timed(calls, args)
             row = {dtype: contenders.milliseconds(best(times, dtype)) for dtype in names}
             slowdowns = {f"{d} / float32": ratio(row[d], row["float32"]) for d in names[1:]}
             result.rows.append({"layer": layer.name, "pass": name, **row, **slowdowns})

@@ -13,7 +13,7 @@ from benchmarks import contenders, peers
 from benchmarks.contenders import Call, best, milliseconds, ratio
 from benchmarks.layers import Sizes, in_format
 from benchmarks.results import Result, Row
-from dilconv._cli.timing import geometric_mean, race
+from dilconv._cli.timing import geometric_mean
 
 
 class Window(NamedTuple):
@@ -102,7 +102,7 @@ def _window_row(window: Window, with_jax: bool, args: argparse.Namespace) -> Row
                 pool, input, window.taps, 1, 0, window.dilation
             )
     calls["copy", "first"] = data.clone
-    times = race(calls, args.budget, device=args.device)
+    times = contenders.timed(calls, args)
     return {
         "input": "x".join(map(str, data.shape)),
         "window": f"{window.reducer} k{window.taps} d{window.dilation} b{window.base}",
@@ -156,7 +156,7 @@ def pools(args: argparse.Namespace) -> Result:
                     "pool": "{} k{} s{} p{}".format(name, *window),
                     "input": "x".join(map(str, data.shape)),
                     "pass": "step" if step else "forward",
-                    **contenders.comparison(race(calls, args.budget, device=args.device)),
+                    **contenders.comparison(contenders.timed(calls, args)),
                 }
             )
     result.target("worst case, format for format", min, result.column("worst"), 1)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 Key = TypeVar("Key", bound=Hashable)
+LEAST_SAMPLES = 3  # the fewest whose median ignores one disturbance
 
 
 def race(
@@ -20,7 +21,7 @@ def race(
 ) -> dict[Key, float]:
     """The median seconds of each call, taken in turns so that drift hits all of them alike.
 
-    Each call runs once to warm up, then until it has had `budget` seconds, and at least once.
+    Each call runs once to warm up, then until it has had `budget` seconds, and at least 3 times.
     """
 
     def elapsed(call: Callable[[], object], repeats: int) -> float:
@@ -46,7 +47,9 @@ def race(
             seconds = max(elapsed(calls[key], repeats), 1e-9)
             samples[key].append(seconds / repeats)
             spent[key] += seconds
-        running = [key for key in running if spent[key] < budget]
+        running = [
+            key for key in running if spent[key] < budget or len(samples[key]) < LEAST_SAMPLES
+        ]
     # Noise only adds time, so of two middle samples the lower is the truer.
     return {key: statistics.median_low(times) for key, times in samples.items()}
 

@@ -8,17 +8,17 @@ import pytest
 import torch
 from networks import Network, assert_close, image
 
-from benchmarks import contenders, layers, peers, zoo
+from benchmarks import contenders, layers, peers, sweep, tables, zoo
 from benchmarks.__main__ import SUITES, main
 from benchmarks.child import Child
 from benchmarks.results import Result
 from dilconv._cli.timing import race
 
 # These start a process per measurement, or a compiler.
-SLOW_SUITES = ("memory", "model-memory", "model-compile")
+SLOW_SUITES = ("memory", "model-memory", "model-compile", "avx2", "huge-pages", "import")
 
 
-def test_race_interleaves_and_stops_at_the_budget():
+def test_race_interleaves_and_stops_at_the_budget_after_three_samples():
     now, order = [0.0], []
 
     def taking(name, seconds):
@@ -29,8 +29,8 @@ def test_race_interleaves_and_stops_at_the_budget():
         return call
 
     calls = {"quick": taking("quick", 1), "mid": taking("mid", 2), "slow": taking("slow", 9)}
-    assert race(calls, 4, clock=lambda: now[0]) == {"quick": 1, "mid": 2, "slow": 9}
-    assert order == [*calls, *calls, "quick", "mid", "quick", "quick"]
+    assert race(calls, 8, clock=lambda: now[0]) == {"quick": 1, "mid": 2, "slow": 9}
+    assert order == [*calls] * 4 + ["quick", "mid"] + ["quick"] * 4
 
 
 def test_a_ratio_takes_each_sides_faster_format():
@@ -46,26 +46,89 @@ def test_targets_are_met_or_missed():
     result.target("filtered out", min, result.column("x", family="none"), 2)
     assert [(t.name, t.met) for t in result.targets] == [("floor", False), ("ceiling", True)]
     assert "MISSED" in result.render()
+    assert not {"target", "met", "MISSED"} & set(result.render(markdown=True).split())
 
 
-def test_operations_leave_out_the_padding():
-    layer = layers.Layer.parse("name,family,2,4,6,9x7,3x2,2x1,4,4x1,2,0")
+@pytest.mark.parametrize(
+    "columns",
+    ["2,4,6,9x7,3x2,2x1,4,4x1,2,0", "1,2,2,3,5,3,2,9,1,0", "2,4,6,5x7,4x3,3x2,1x2,2x1,2,0,1,2x1"],
+)
+def test_operations_leave_out_the_padding(columns):
+    layer = layers.Layer.parse(f"name,family,{columns}")
+    assert layer.columns == columns
     input, weight, output = layer.shapes
-    products = torch.conv2d(torch.ones(input), torch.ones(weight), None, *layer.geometry)
+    assert layer.module().weight.shape == weight
+    conv = getattr(torch, layer.function)
+    products = conv(torch.ones(input), torch.ones(weight), None, *layer.geometry)
     assert products.shape == output
     assert layer.operations == 2 * products.sum()
 
 
 def test_random_layers_are_seeded():
     assert layers.random_layers(5) == layers.random_layers(5) != layers.random_layers(5, seed=1)
+    draw = sweep.sweep_layers.__wrapped__
+    assert draw(24) == draw(24) != draw(24, seed=1)
+
+
+def test_the_sweep_has_every_kind_of_the_ordinary_table():
+    ordinary, drawn = tables.read_table(tables.ORDINARY), sweep.sweep_layers()
+    assert {layer.family for layer in ordinary} <= {layer.family for layer in drawn}
+    names = [layer.name for layer in (*tables.read_table(tables.DILATED), *ordinary, *drawn)]
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,in_channels,out_channels,size,kernel,bias\nmy layer,4,6,9x7,3,1",
+        '\ufeffBias,Name ,In Channels,out-channels,size,kernel\r\n\r\nYES,"my layer",4,6,9 X 7,3,',
+        "# note\nname,in_channels,out_channels,size,kernel,stride,bias\nmy layer,4,6,9x7,3,,1\n,,",
+    ],
+)
+def test_a_table_is_read_by_its_column_names(text, tmp_path):
+    (path := tmp_path / "layers.csv").write_bytes(text.encode())
+    assert tables.read_table(path) == [layers.Layer.parse("my layer,other,1,4,6,9x7,3,1,1,0,1,1")]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "cause"),
+    [
+        ("strides", "a,4,6,9,3,2", "line 1: no column 'strides'"),
+        ("size", "a,4,6,9,3,2", "line 1: the column 'size' appears twice"),
+        ("stride", "a,4,6,9,3", "line 2: there are 5 values for 6 columns"),
+        ("stride", "a,4,6,9,3,0", "line 2: stride must be a whole number from 1 up, got '0'"),
+        ("stride", "a,4,6,9x9,3,1x1x1", "line 2: stride must be .* or 2 of them"),
+        ("groups", "a,4,6,9,3,4", "line 2: groups must divide"),
+        ("dilation", "a,4,6,9,3,5", "line 2: .* no output"),
+        ("output_padding", "a,4,6,9,3,1", "line 2: output_padding needs a transposed"),
+    ],
+)
+def test_a_bad_table_names_its_line(header, row, cause, tmp_path):
+    (path := tmp_path / "t.csv").write_text(
+        f"name,in_channels,out_channels,size,kernel,{header}\n{row}"
+    )
+    with pytest.raises(ValueError, match=cause):
+        tables.read_table(path)
+
+
+def test_layers_are_picked_by_name_from_any_table(capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    main(["passes", "--smoke", "--cpu-time", "--layer", "istft", "aspp_d12", "sweep0"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [row[0] for row in rows if row[2:3] == ["weight_grad"]] == [
+        "aspp_d12",
+        "istft",
+        "sweep0",
+    ]
 
 
 @pytest.mark.parametrize("memory_format", layers.FORMATS)
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
-def test_peers_compute_the_same_layer(engine, memory_format):
+@pytest.mark.parametrize("transposed", ["0", "1,1x0x0"])
+def test_peers_compute_the_same_layer(transposed, engine, memory_format):
     if not peers.installed(engine, "onnx"):
         pytest.skip(f"needs {engine}")
-    layer = layers.Layer.parse("name,family,2,4,6,9x7x8,3x2x1,2x1x1,2,2x1x0,2,1")
+    layer = layers.Layer.parse(f"name,family,2,4,6,9x7x8,3x2x1,2x1x1,2,2x1x0,2,1,{transposed}")
     tensors = layer.tensors(torch.float32, "cpu").in_format(memory_format)
     result = torch.tensor(peers.ENGINES[engine](layer, tensors, memory_format)()[0])
     expected = contenders.stock(layer, tensors, "forward")()
@@ -96,7 +159,7 @@ def test_suite_runs(suite, tmp_path, monkeypatch):
     if suite == "model-memory":  # a child process knows only the real ones
         model = "resnet18_os8"
         pytest.importorskip("timm")
-    options = f"--smoke --no-compile --random 2 --family wide2d depthwise --model {model}"
+    options = f"--smoke --no-compile --random 2 --family wide2d depthwise upsample --model {model}"
     main([suite, *options.split(), "--out", str(tmp_path)])
     report = json.loads((tmp_path / f"{suite}.json").read_text())
     assert report["rows"]
