@@ -2,6 +2,7 @@
 
 from dilconv import functional, nn, tf
 from dilconv._ops.descriptor import ConvolutionDescriptor
+from dilconv._rewrite import pickles as _pickles
 from dilconv._rewrite.conversion import convert, revert
 from dilconv._rewrite.fuse import fuse
 from dilconv._runtime.explain import Report, explain
@@ -20,3 +21,5 @@ __all__ = [
     "revert",
     "tf",
 ]
+
+_pickles.publish()
