@@ -71,7 +71,7 @@ class _StockBlock(torch.nn.Module):
 
 
 def _fused_call(layer: Layer, tensors: Tensors, **keywords: Any) -> Call:
-    operands = tensors.input, tensors.weight, tensors.bias, *layer.geometry
+    operands: Any = tensors.input, tensors.weight, tensors.bias, *layer.geometry
     call = functools.partial(dilconv.functional.conv_bias_activation, *operands, **keywords)
     return contenders.with_options(call)
 

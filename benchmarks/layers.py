@@ -35,7 +35,8 @@ def _numbers(column: str, text: str, counts: Sizes) -> Sizes:
     """One whole number, or several with `x` between, as many as one of `counts`."""
     least = 0 if column.endswith("padding") else 1
     parts = [
-        part.strip() for part in text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
+        part.strip().removesuffix(".0")
+        for part in text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
     ]
     if len(parts) not in counts or not all(p.isdecimal() and int(p) >= least for p in parts):
         several = f", or {counts[-1]} of them with x between" if counts[-1] > 1 else ""
@@ -68,7 +69,10 @@ class Layer:
 
     @classmethod
     def from_cells(cls, cells: Mapping[str, str]) -> "Layer":
-        """From a row of a table. One number serves every axis; `3x1` gives each its own."""
+        """From a row of a table. One number serves every axis; `3x1` gives each its own.
+
+        A layer without a name is called by its columns.
+        """
         texts = {column: cells.get(column) or default for column, default in COLUMNS.items()}
         fields: dict[str, Any] = {**texts, "size": _numbers("size", texts["size"], (1, 2, 3))}
         rank = len(fields["size"])
@@ -83,7 +87,7 @@ class Layer:
             fields[column] = _FLAGS[texts[column].lower()]
         layer = cls(**fields)
         layer._check()
-        return layer
+        return layer if layer.name else dataclasses.replace(layer, name=layer.columns)
 
     @classmethod
     def parse(cls, line: str) -> "Layer":

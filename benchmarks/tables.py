@@ -13,9 +13,7 @@ REQUIRED = ("name", "in_channels", "out_channels", "size", "kernel")
 def _header(cells: list[str]) -> list[str]:
     names = ["_".join(cell.lower().replace("-", " ").split()) for cell in cells]
     if missing := [name for name in REQUIRED if name not in names]:
-        raise ValueError(
-            f"the first line must name the columns, with commas between; {missing[0]!r} is missing"
-        )
+        raise ValueError(f"the first line must name the columns, and {missing[0]!r} is missing")
     for name in filter(None, names):
         # A misspelt column would silently take its default, and time another layer.
         if name not in COLUMNS:
@@ -34,9 +32,12 @@ def _layer(names: list[str], cells: list[str]) -> Layer:
 def read_table(path: Path) -> list[Layer]:
     """A UTF-8 CSV file, its columns in any order. A ValueError names the line at fault."""
     try:
-        lines = csv.reader(path.read_text(encoding="utf-8-sig").splitlines(), skipinitialspace=True)
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8: save it as CSV UTF-8") from None
+    # Nearly every cell is a number, so the commonest of these is the one between cells.
+    delimiter = max(",;\t", key=text.count)
+    lines = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
     names: list[str] = []
     layers = []
     try:

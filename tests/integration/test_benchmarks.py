@@ -82,6 +82,7 @@ def test_the_sweep_has_every_kind_of_the_ordinary_table():
     [
         "name,in_channels,out_channels,size,kernel,bias\nmy layer,4,6,9x7,3,1",
         '\ufeffBias,Name ,In Channels,out-channels,size,kernel\r\n\r\nYES,"my layer",4,6,9 X 7,3,',
+        "name;in_channels;out_channels;size;kernel;bias\nmy layer;4.0;6;9x7;3;1",
         "# note\nname,in_channels,out_channels,size,kernel,stride,bias\nmy layer,4,6,9x7,3,,1\n,,",
     ],
 )
