@@ -14,8 +14,10 @@ using std::to_string;
 // Emulation is slow.
 #ifdef DILCONV_TEST_CUDA
 constexpr int kCases = 264;
+constexpr bool kOnCpu = false;
 #else
 constexpr int kCases = 480;
+constexpr bool kOnCpu = true;
 #endif
 
 DType draw_float_type(Random& random) {
@@ -51,6 +53,7 @@ class ConvCase {
     integers_ = quantized_ || !random_.one_in(3);
     make_operands();
     make_epilogue();
+    make_prologue();
     compute_expected();
   }
 
@@ -64,6 +67,10 @@ class ConvCase {
 
  private:
   int written() const { return std::array{kOutput, kInput, kWeight}[static_cast<int>(p_.pass)]; }
+  int source() const { return p_.pass == Pass::forward ? kInput : kOutput; }
+  Index source_channels() const {
+    return p_.groups * (p_.pass == Pass::forward ? p_.in_channels : p_.out_channels);
+  }
   Index result_channels() const {
     return p_.groups * (p_.pass == Pass::forward ? p_.out_channels : p_.in_channels);
   }
@@ -73,7 +80,7 @@ class ConvCase {
     const Shape shape =
         buffer == kWeight
             ? Shape{p_.groups * p_.out_channels, p_.in_channels, d.taps, h.taps, w.taps}
-        : buffer == kInput
+        : buffer == kInput || (buffer == kSide && written() == kInput)
             ? Shape{p_.batch, p_.groups * p_.in_channels, d.input, h.input, w.input}
             : Shape{p_.batch, p_.groups * p_.out_channels, d.output, h.output, w.output};
     const bool quads = quantized_ && buffer != kWeight && shape[1] % 4 == 0 && random_.one_in(2);
@@ -98,8 +105,8 @@ class ConvCase {
     p_.weight = tensors_[kWeight].strides();
     p_.output = tensors_[kOutput].strides();
     if (p_.pass != Pass::weight_grad && !quantized_ && random_.one_in(5)) {
-      Tensor& source = tensors_[p_.pass == Pass::forward ? kInput : kOutput];
-      source.set(random_.between(0, source.values().size() - 1), NAN);
+      Tensor& read = tensors_[source()];
+      read.set(random_.between(0, read.values().size() - 1), NAN);
     }
   }
 
@@ -117,7 +124,7 @@ class ConvCase {
   void make_epilogue() {
     if (p_.pass == Pass::weight_grad) return;
     if (random_.one_in(2)) make_vector_of(kBias, result_channels(), 2);
-    if (p_.pass == Pass::input_grad || (!quantized_ && random_.one_in(3))) return;
+    if ((p_.pass == Pass::input_grad && !kOnCpu) || (!quantized_ && random_.one_in(3))) return;
     const double unit = quantized_ ? 0x1p-9 : 0.25;
     p_.epilogue = {static_cast<Activation>(random_.between(0, quantized_ ? 1 : 9)), 0.25,
                    draw_scale(unit), draw_scale(1)};
@@ -126,13 +133,37 @@ class ConvCase {
       tensors_[kSide] = make_tensor(kSide);
       p_.side = tensors_[kSide].strides();
       if (random_.one_in(2)) make_vector_of(kSideScale, 1, 1);
+      p_.epilogue.side_after_activation = kOnCpu && random_.one_in(2);
     }
-    if (!quantized_ && random_.one_in(3)) tensors_[kPreactivation] = tensors_[kOutput].twin();
+    if (!quantized_ && random_.one_in(3)) tensors_[kPreactivation] = tensors_[written()].twin();
+  }
+
+  void make_prologue() {
+    if (!kOnCpu || p_.pass == Pass::weight_grad || quantized_ || !random_.one_in(3)) return;
+    // Only the piecewise linear activations keep integer cases exact.
+    p_.prologue = {!random_.one_in(4),
+                   static_cast<Activation>(random_.between(0, integers_ ? 3 : 9)), 0.25};
+    if (!p_.prologue.scaled) return;
+    make_vector_of(kInputScale, source_channels(), 1);
+    make_vector_of(kInputShift, source_channels(), 1);
+  }
+
+  void apply_prologue(std::array<Values, kConvBuffers>& values) const {
+    const Index cells = p_.pass == Pass::forward ? p_.input_cells() : p_.output_cells();
+    Values& read = values[source()];
+    for (std::size_t i = 0; p_.prologue.any() && i < read.size(); ++i) {
+      const Index channel = i / cells % source_channels();
+      if (p_.prologue.scaled) {
+        read[i] = read[i] * values[kInputScale][channel] + values[kInputShift][channel];
+      }
+      read[i] = activate(p_.prologue.activation, p_.prologue.negative_slope, read[i]);
+    }
   }
 
   void compute_expected() {
-    std::array<Values, 8> values;
+    std::array<Values, kConvBuffers> values;
     for (std::size_t i = 0; i < values.size(); ++i) values[i] = tensors_[i].values();
+    apply_prologue(values);
     const Sums sums = convolve(p_, values[kInput], values[kWeight], values[kOutput]);
     const Index cells = p_.pass == Pass::forward ? p_.output_cells() : p_.input_cells();
     const auto at = [&](int buffer, std::size_t i, double otherwise) {
@@ -144,14 +175,19 @@ class ConvCase {
       const double scale = at(kConvScale, channel, p_.epilogue.conv_scale);
       const double side = at(kSide, i, 0), bias = at(kBias, channel, 0);
       const double side_scale = at(kSideScale, 0, p_.epilogue.side_scale);
-      double t = scale * sums.values[i] + side_scale * side + bias;
+      const double late_side = p_.epilogue.side_after_activation ? side : 0;
+      const double early_side = p_.epilogue.side_after_activation ? 0 : side;
+      double t = scale * sums.values[i] + side_scale * early_side + bias;
       if (quantized_) {
         const float scaled = static_cast<float>(sums.values[i]) * static_cast<float>(scale);
-        t = std::fmaf(side, side_scale, scaled) + static_cast<float>(bias);
-        t = std::clamp(std::nearbyint(t), -128.0, 127.0);
+        t = std::fmaf(early_side, side_scale, scaled) + static_cast<float>(bias);
       }
       argument_.push_back(t);
-      expected_.push_back(activate(p_.epilogue.activation, p_.epilogue.negative_slope, t));
+      t = activate(p_.epilogue.activation, p_.epilogue.negative_slope, t);
+      expected_.push_back(
+          quantized_
+              ? std::clamp(std::nearbyintf(std::fmaf(late_side, side_scale, t)), -128.f, 127.f)
+              : t + side_scale * late_side);
       largest_scale = std::max(largest_scale, std::fabs(scale));
     }
     least_norm_ = std::max(largest_scale * sums.norm, norm_of(argument_));
@@ -189,7 +225,9 @@ class ConvCase {
                        (integers_ ? " integers" : " normal") + " batch=" + to_string(p_.batch) +
                        " groups=" + to_string(p_.groups) +
                        " channels=" + to_string(p_.in_channels) + ">" + to_string(p_.out_channels) +
-                       " activation=" + to_string(static_cast<int>(p_.epilogue.activation));
+                       " activation=" + to_string(static_cast<int>(p_.epilogue.activation)) +
+                       (p_.epilogue.side_after_activation ? " then side" : "") +
+                       (p_.prologue.any() ? " prologue" : "");
     for (const Axis& a : p_.axes) {
       text += " (" + to_string(a.input) + ">" + to_string(a.output) + " k" + to_string(a.taps) +
               " s" + to_string(a.stride) + " d" + to_string(a.dilation) + " p" + to_string(a.pad) +
@@ -204,7 +242,7 @@ class ConvCase {
   ConvProblem p_;
   bool quantized_, integers_;
   Format format_;
-  std::array<Tensor, 8> tensors_;
+  std::array<Tensor, kConvBuffers> tensors_;
   Values argument_, expected_;
   double least_norm_;
 };

@@ -8,29 +8,73 @@ namespace {
 using Algorithm = std::vector<Plan> (*)(const Conv&, const Settings&);
 constexpr Algorithm kAlgorithms[] = {plan_depthwise, plan_narrow, plan_winograd, plan_direct};
 
-// Makes a forward plan for a phase take an input gradient's buffers.
-Plan as_input_grad(Plan plan, const Phase& phase) {
+void* advanced(void* buffer, Index bytes) {
+  return buffer ? static_cast<char*>(buffer) + bytes : nullptr;
+}
+
+// Makes a step of a phase's forward plan take an input gradient's buffers.
+Step on_phase(Step step, const Phase& phase) {
   const Index bytes = element_size(phase.conv.dtype);
-  plan.run = [run = std::move(plan.run), weight = phase.weight_offset * bytes,
-              result = phase.result_offset * bytes](const Buffers& buffers, const Launch& launch) {
-    run({buffers[kOutput], static_cast<char*>(buffers[kWeight]) + weight,
-         static_cast<char*>(buffers[kInput]) + result, buffers[kBias]},
-        launch);
+  return [step = std::move(step), weight = phase.weight_offset * bytes,
+          result = phase.result_offset * bytes,
+          side = phase.side_offset * bytes](const Buffers& buffers, const Launch& launch) {
+    Buffers moved = buffers;
+    moved.set(kInput, buffers[kOutput]);
+    moved.set(kWeight, advanced(buffers[kWeight], weight));
+    moved.set(kOutput, advanced(buffers[kInput], result));
+    moved.set(kSide, advanced(buffers[kSide], side));
+    moved.set(kPreactivation, advanced(buffers[kPreactivation], result));
+    step(moved, launch);
   };
+}
+
+Plan as_input_grad(Plan plan, const Phase& phase) {
+  plan.run = on_phase(std::move(plan.run), phase);
+  if (plan.packing.bytes == 0) return plan;
+  plan.packing.pack = on_phase(std::move(plan.packing.pack), phase);
+  // Which of the weight's taps were packed.
+  plan.packing.layout += " transposed from " + std::to_string(phase.weight_offset);
+  for (int a = 0; a < kAxes; ++a) {
+    if (phase.conv.axes[a].taps == 1) continue;
+    plan.packing.layout += " " + std::to_string(phase.conv.axes[a].taps) + " by " +
+                           std::to_string(phase.conv.weight.spatial[a]);
+  }
   return plan;
+}
+
+// A step, and where its share of a sequence's packed weight starts.
+struct PlacedStep {
+  Step step;
+  std::size_t packed_offset;
+};
+
+Step in_turn(std::vector<PlacedStep> steps) {
+  return [steps = std::move(steps)](const Buffers& buffers, const Launch& launch) {
+    Buffers own = buffers;
+    for (const auto& [step, packed_offset] : steps) {
+      own.set(kPackedWeight, advanced(buffers[kPackedWeight], packed_offset));
+      step(own, launch);
+    }
+  };
 }
 
 // Runs `steps` in turn, under the name of the last.
 Plan in_sequence(std::vector<Plan> steps) {
   Plan whole = steps.back();
   whole.cost = 0;
-  for (const Plan& step : steps) {
+  whole.packing = {};
+  std::vector<PlacedStep> runs, packs;
+  for (Plan& step : steps) {
     whole.cost += step.cost;
     whole.workspace = std::max(whole.workspace, step.workspace);
+    runs.push_back({std::move(step.run), whole.packing.bytes});
+    if (step.packing.bytes == 0) continue;
+    packs.push_back({std::move(step.packing.pack), whole.packing.bytes});
+    whole.packing.bytes += round_up(step.packing.bytes, kWorkspaceAlignment);
+    whole.packing.layout += step.packing.layout + "; ";
   }
-  whole.run = [steps = std::move(steps)](const Buffers& buffers, const Launch& launch) {
-    for (const Plan& step : steps) step.run(buffers, launch);
-  };
+  whole.run = in_turn(std::move(runs));
+  if (!packs.empty()) whole.packing.pack = in_turn(std::move(packs));
   return whole;
 }
 

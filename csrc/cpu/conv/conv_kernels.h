@@ -61,7 +61,8 @@ struct RowProducts {
   Lookahead* lookahead;
 };
 
-// clamp(scale * sum + side_scale * side + bias)
+// clamp(scale * sum + side_scale * side + bias), or with `side_last` the side term added to the
+// clamp of the rest.
 template <class Real>
 struct Scaling {
   const Real* scales;  // per channel, or null for `scale`
@@ -69,6 +70,16 @@ struct Scaling {
   Real scale, side_scale;
   Real lowest, highest;
   bool integer_sums;  // they hold int32
+  bool side_last = false;
+};
+
+// A Prologue on the values of a staged Patch, whose neighbours in the buffer keep their values.
+template <class Real>
+struct InputTransform {
+  const Real *scale, *shift;  // from the patch's first channel on; both null or neither
+  bool channel_per_row;       // otherwise per column
+  Activation activation;
+  Real slope;
 };
 
 // A Scaling of staged sums, on rows of whole vectors.
@@ -185,6 +196,8 @@ struct Kernels {
   // By kind, number of points and length outside the Winograd domain. float only.
   TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
                             [winograd::kMostPoints + 1] = {};
+
+  void (*transform_input)(const InputTransform<Real>&, Real* staged, const Patch&) = nullptr;
 
   // Counts are multiples of `lanes` from here on.
   void (*affine)(const Affine<Real>&) = nullptr;

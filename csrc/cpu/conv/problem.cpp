@@ -108,7 +108,7 @@ bool Conv::addresses_in_place() const {
                          (2.0 * axis.output + axis.dilation) * axis.stride;
     reach += cells * std::max(input.spatial[a], output.spatial[a]);
   }
-  return holds_vectors(input) && reach < 0x1p40;
+  return holds_vectors(input) && !prologue.any() && reach < 0x1p40;
 }
 
 bool Conv::side_lies_as_output() const {
@@ -185,6 +185,8 @@ Phases to_phases(const ConvProblem& problem) {
         phase.conv.axes[a] = inner.axis;
         phase.weight_offset += inner.last_tap * base.weight.spatial[a];
         phase.result_offset += inner.residue * base.output.spatial[a];
+        phase.side_offset += inner.residue * base.side.spatial[a];
+        phase.conv.side.spatial[a] *= inner.axis.output > 1 ? axis.stride : 1;
         phase.conv.weight.spatial[a] *= inner.axis.taps > 1 ? -period : 0;
         phase.conv.output.spatial[a] *= inner.axis.output > 1 ? axis.stride : 1;
       }

@@ -27,7 +27,8 @@ struct Conv : ConvProblem {
   bool holds_vectors(const Strides& strides) const {
     return (dtype == DType::float32 || dtype == DType::float64) && strides.channel == 1;
   }
-  // Whether that holds for the input, and even the padding's offsets would fit in an Index.
+  // Whether that holds for the input, there is no prologue, and even the padding's offsets would
+  // fit in an Index.
   bool addresses_in_place() const;
   bool side_lies_as_output() const;
 };
@@ -49,7 +50,7 @@ Conv to_conv(const ConvProblem& problem);
 struct Phase {
   Conv conv;
   Index weight_offset = 0;
-  Index result_offset = 0;
+  Index result_offset = 0, side_offset = 0;
 };
 
 struct Phases {

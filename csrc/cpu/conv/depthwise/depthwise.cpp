@@ -211,7 +211,7 @@ class Depthwise : public Driver<Real> {
     }
     const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
     const Staged<Real> outputs = staged(outputs_, output_slice_, launch, worker);
-    Region::input(conv, block, Zeros::none).load(kernels, buffers[kInput], channels, inputs);
+    Region::input(conv, block, Zeros::none).load_input(kernels, buffers, channels, inputs);
     for (Index c = 0; c < channels.size(); c += lanes) {
       run_rows(inputs.at(0, c), outputs.at(0, c), weights + c * conv.taps());
     }

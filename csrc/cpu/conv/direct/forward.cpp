@@ -56,7 +56,7 @@ class DirectForward : public Driver<Real> {
 
   DirectForward(const Conv& problem, const Settings& settings, Packing packing, bool repairs)
       : Base(problem, settings),
-        multiplier_(multiplier_for(kernels, conv.dtype, settings)),
+        multiplier_(multiplier_for(kernels, conv, settings)),
         repairs_(repairs),
         seen_(multiplier_.channels == 1 ? with_row_taps_as_channels(conv) : conv),
         row_taps_(seen_.in_channels / conv.in_channels),
@@ -71,7 +71,8 @@ class DirectForward : public Driver<Real> {
                           words < 2 * kernels.lanes && source().input.channel == 1 &&
                           source().input.spatial[2] == words;
     pitch_ = row_taps_ > 1 || touching ? words : spread_pitch<Real>(ins_.width / per_value());
-    views_input_ = multiplier_.channels == 1 && row_taps_ == 1 && spreads(conv.input, ins_.width);
+    views_input_ = multiplier_.channels == 1 && row_taps_ == 1 && !conv.prologue.any() &&
+                   spreads(conv.input, ins_.width);
     views_output_ = conv.out_channels % kernels.lanes == 0 &&
                     (ins_.count == 1 || spreads(conv.output, panels_.width));
     // A task takes several panels, unless that leaves too few tasks of a useful size.
@@ -194,7 +195,7 @@ class DirectForward : public Driver<Real> {
       const Range ins = ins_[chunk];
       const bool last_chunk = chunk + 1 == ins_.count;
       const Staged<Real> inputs =
-          region.fetch(kernels, buffers[kInput], channels(chunk), staged, views_input_);
+          region.fetch(kernels, buffers, kInput, channels(chunk), staged, views_input_);
       if (input_words_ ? multiplier_.unsigned_a : multiplier_.channels > 1) {
         region.for_each_run([&](Index cell, Index count) {
           input_words_ ? multiplier_.make_unsigned(inputs.at(cell, 0), count * pitch_)

@@ -21,7 +21,7 @@ class DirectWeightGrad : public Driver<Real> {
 
   DirectWeightGrad(const Conv& problem, const Settings& settings)
       : Base(problem, settings),
-        multiplier_(multiplier_for(kernels, conv.dtype, settings)),
+        multiplier_(multiplier_for(kernels, conv, settings)),
         paired_(multiplier_.channels == 2),
         seen_(with_row_taps_as_channels(conv)),
         row_taps_(seen_.in_channels / conv.in_channels) {
@@ -116,10 +116,10 @@ class DirectWeightGrad : public Driver<Real> {
                                part.group * conv.out_channels);
     const Staged<Real> inputs =
         Region::input(conv, block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none)
-            .fetch(kernels, buffers[kInput], ins, {workspace.at(inputs_, launch, worker), pitch_},
+            .fetch(kernels, buffers, kInput, ins, {workspace.at(inputs_, launch, worker), pitch_},
                    views_inputs_);
     const Staged<Real> grads = Region::output(conv, conv.output, block)
-                                   .fetch(kernels, buffers[kOutput], outs,
+                                   .fetch(kernels, buffers, kOutput, outs,
                                           {workspace.at(grads_, launch, worker), width, false,
                                            width, block.output.cells() * width},
                                           views_grads_);

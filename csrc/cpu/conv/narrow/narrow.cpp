@@ -50,7 +50,7 @@ struct Narrow : Driver<Real> {
                             const Block& block, Range groups, Zeros zeros) const {
     const Staged<Real> staged{workspace.at(inputs, launch, worker), input_pitch, true};
     Region::input(conv, block, zeros)
-        .load(kernels, buffers[kInput], channels_of(groups, conv.in_channels), staged);
+        .load_input(kernels, buffers, channels_of(groups, conv.in_channels), staged);
     return staged;
   }
   static Range channels_of(Range groups, Index each) {

@@ -10,7 +10,9 @@ double peak_rate(const Settings& settings, DType dtype, ParallelFor parallel) {
   // One register tile whose operands never move, so that only the arithmetic takes time.
   constexpr Index kDepth = 1 << 20;
   const Kernels<float>& kernels = kernels_for<float>(settings.isa);
-  const Multiplier<float>& multiplier = multiplier_for(kernels, dtype, settings);
+  ConvProblem problem;
+  problem.dtype = dtype;
+  const Multiplier<float>& multiplier = multiplier_for(kernels, problem, settings);
   const Index columns = kernels.product_vectors * kernels.lanes;
   const auto run_tile = [&](int) {
     alignas(64) float operand[64] = {}, sums[kProductRows * 64];

@@ -1,4 +1,4 @@
-// The fused epilogue and its gradient, on staged values that are still in cache.
+// The fused prologue, the epilogue and its gradient, on staged values that are still in cache.
 // Every staged row is padded to whole vectors.
 #pragma once
 
@@ -11,7 +11,7 @@ template <class Real>
 struct Scaler {
   Vec<Real> scale, bias;
   Real side_scale, lowest, highest;
-  bool integer_sums;
+  bool integer_sums, side_last;
 
   // `count` channels from `channel` on, or with no count that one in every lane.
   template <class... Count>
@@ -21,15 +21,22 @@ struct Scaler {
         side_scale(scaling.side_scale),
         lowest(scaling.lowest),
         highest(scaling.highest),
-        integer_sums(scaling.integer_sums) {}
+        integer_sums(scaling.integer_sums),
+        side_last(scaling.side_last) {}
 
   template <class Stored, class... Count>
   DILCONV_INLINE Vec<Real> operator()(Vec<Real> sum, const Stored* side, Index at,
                                       Count... count) const {
     if (integer_sums) sum = __builtin_convertvector((Mask<Real>)sum, Vec<Real>);
     sum *= scale;
-    if (side) sum = fused_multiply_add(load(side + at, count...), splat(side_scale), sum);
-    return clamp(sum + bias, lowest, highest);
+    if (!side) return clamp(sum + bias, lowest, highest);
+    if (side_last) return plus_side(clamp(sum + bias, lowest, highest), side + at, count...);
+    return clamp(plus_side(sum, side + at, count...) + bias, lowest, highest);
+  }
+
+  template <class Stored, class... Count>
+  DILCONV_INLINE Vec<Real> plus_side(Vec<Real> value, const Stored* side, Count... count) const {
+    return fused_multiply_add(load(side, count...), splat(side_scale), value);
   }
 
  private:
@@ -134,6 +141,45 @@ template <class Real>
   }
 }
 
+// Reads and writes back whole vectors, so the last row needs one to spare.
+template <class Real, class Activate>
+DILCONV_INLINE void transform_rows(const InputTransform<Real> step, Real* values, const Patch patch,
+                                   const Activate& activate_vector) {
+  for (Index r = 0; r < patch.rows; ++r, values += patch.pitch) {
+    for (Index c = 0; c < patch.columns; c += kLanes<Real>) {
+      const int count = std::min<Index>(kLanes<Real>, patch.columns - c);
+      const Vec<Real> before = load(values + c);
+      Vec<Real> x = before;
+      if (step.scale && step.channel_per_row) {
+        x = multiply_add(x, splat(step.scale[r]), splat(step.shift[r]));
+      } else if (step.scale && count == kLanes<Real>) {
+        x = multiply_add(x, load(step.scale + c), load(step.shift + c));
+      } else if (step.scale) {
+        x = multiply_add(x, load(step.scale + c, count), load(step.shift + c, count));
+      }
+      x = activate_vector(x);
+      store(values + c, count == kLanes<Real> ? x : first_lanes<Real>(count) ? x : before);
+    }
+  }
+}
+
+// kRelu spares the commonest activation a branch on every vector.
+template <class Real, bool kRelu>
+struct Activator {
+  Activation activation;
+  Real slope;
+  DILCONV_INLINE Vec<Real> operator()(Vec<Real> x) const {
+    return activated(kRelu ? Activation::relu : activation, slope, x);
+  }
+};
+
+template <class Real>
+void transform_input(const InputTransform<Real>& step, Real* values, const Patch& patch) {
+  step.activation == Activation::relu
+      ? transform_rows(step, values, patch, Activator<Real, true>{})
+      : transform_rows(step, values, patch, Activator<Real, false>{step.activation, step.slope});
+}
+
 // Few enough that each stays a stream of its own.
 constexpr Index kFinishedCells = 16;
 
@@ -153,14 +199,16 @@ template <class Stored, class Real, class... Count>
   }
   alignas(kVectorBytes) Real values[kFinishedCells * kLanes<Real>];
   for (Index i = 0; i < cells.count; ++i, at += cells.step, sums += pitch) {
-    const Vec<Real> value = scaler(load(sums), side, at, count...);
+    const Vec<Real> value = scaler(load(sums), scaler.side_last ? nullptr : side, at, count...);
     if (step.preactivation) store(static_cast<Stored*>(step.preactivation) + at, value, count...);
     store(values + i * kLanes<Real>, value);
   }
   activate(step.activation, step.slope, values, cells.count * kLanes<Real>);
-  for (Index i = 0; i < cells.count; ++i) {
-    store(output + cells.offset + i * cells.step + channel, load(values + i * kLanes<Real>),
-          count...);
+  at = cells.offset + channel;
+  for (Index i = 0; i < cells.count; ++i, at += cells.step) {
+    Vec<Real> value = load(values + i * kLanes<Real>);
+    if (side && scaler.side_last) value = scaler.plus_side(value, side + at, count...);
+    store(output + at, value, count...);
   }
 }
 

@@ -44,7 +44,8 @@ Finish<Real> finish_of(const Conv& conv, const Buffers& buffers, bool integer_su
           {reals(kConvScale), reals(kBias), static_cast<Real>(epilogue.conv_scale),
            buffers[kSideScale] ? *reals(kSideScale) : static_cast<Real>(epilogue.side_scale),
            clamped ? 0 : -kInfinity,
-           clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity, integer_sums},
+           clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity, integer_sums,
+           epilogue.side_after_activation},
           clamped ? Activation::none : epilogue.activation,
           static_cast<Real>(epilogue.negative_slope)};
 }
@@ -81,8 +82,9 @@ class OutputWriter {
     if (!sums.planar && !repairs_ && has_epilogue(conv_, buffers_) && can_finish(conv_, buffers_)) {
       return output_.finish(kernels_, finish, channels, sums);
     }
+    const bool side_waits = buffers_[kSide] && finish.scaling.side_last && !finish.only_scales();
     if (integer_sums || has_scaling(conv_, buffers_)) {
-      scale_and_add(channels, sums, finish.scaling);
+      scale_and_add(channels, sums, finish.scaling, buffers_[kSide] && !side_waits);
     }
     if (buffers_[kPreactivation]) store(buffers_[kPreactivation], channels, sums);
     if (finish.activation != Activation::none) {
@@ -90,6 +92,12 @@ class OutputWriter {
         kernels_.activate(finish.activation, finish.slope, sums.at(0, c),
                           sums.pitch * (sums.planar ? channels.size() : cells_));
       }
+    }
+    if (side_waits) {
+      constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+      scale_and_add(channels, sums,
+                    {nullptr, nullptr, 1, finish.scaling.side_scale, -kInfinity, kInfinity, false},
+                    true);
     }
     store(buffers_[kOutput], channels, sums);
   }
@@ -109,14 +117,15 @@ class OutputWriter {
   }
 
  private:
-  void scale_and_add(Range channels, const Staged<Real>& sums, const Scaling<Real>& scaling) const {
+  void scale_and_add(Range channels, const Staged<Real>& sums, const Scaling<Real>& scaling,
+                     bool adds_side) const {
     const Staged<Real> side = sums.moved_to(spare_);
-    if (buffers_[kSide]) side_.load(kernels_, buffers_[kSide], channels, side);
+    if (adds_side) side_.load(kernels_, buffers_[kSide], channels, side);
     for (Index c = 0; c < channels.size(); c += sums.slice) {
       const Index count = std::min(sums.slice, channels.size() - c);
       kernels_.affine({
           .values = sums.at(0, c),
-          .side = buffers_[kSide] ? side.at(0, c) : nullptr,
+          .side = adds_side ? side.at(0, c) : nullptr,
           .rows = sums.planar ? count : cells_,
           .columns = sums.planar ? cells_ : count,
           .pitch = sums.pitch,

@@ -79,7 +79,9 @@ char* as_bytes(const void* tensor) { return static_cast<char*>(const_cast<void*>
 
 Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box,
                Zeros zeros)
-    : dtype_(conv.dtype), strides_(strides) {
+    : dtype_(conv.dtype),
+      strides_(strides),
+      prologue_(size == &Axis::input ? conv.prologue : Prologue{}) {
   const Index channels =
       conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
   const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
@@ -128,7 +130,8 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
     });
   }
   if (zeros == Zeros::all) zero_until(box.cells());
-  viewable_ = conv.holds_vectors(strides) && runs_.size() == 1 && runs_[0].count == box.cells();
+  viewable_ = !prologue_.any() && conv.holds_vectors(strides) && runs_.size() == 1 &&
+              runs_[0].count == box.cells();
 }
 
 void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels) const {
@@ -180,13 +183,14 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
       for (const Run* run = begin; run != end; ++run) {
         if (staged.planar) {
           copy(from + run->offset * bytes, to + run->cell,
-               Patch{count, run->count, channel_stride, step_, staged.pitch, true});
+               Patch{count, run->count, channel_stride, step_, staged.pitch, true}, c);
         } else {
           const Index next =
               run + 1 != end ? run[1].offset : begin->offset + count * channel_stride;
           copy(from + run->offset * bytes, to + run->cell * staged.pitch,
                Patch{run->count, count, step_, channel_stride, staged.pitch, fill,
-                     next - run->offset});
+                     next - run->offset},
+               c);
         }
       }
     }
@@ -206,14 +210,37 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
 template <class Real>
 void Region::load(const Kernels<Real>& kernels, const void* tensor, Range channels,
                   const Staged<Real>& staged) const {
-  for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
-                 kernels.load[static_cast<int>(dtype_)]);
-  for (Index c = 0; c < channels.size(); c += staged.slice) {
+  const auto load_patch = kernels.load[static_cast<int>(dtype_)];
+  for_each_patch(
+      kernels.lanes, as_bytes(tensor), channels, staged,
+      [&](char* from, Real* to, const Patch& patch, Index) { load_patch(from, to, patch); });
+  zero_gaps(kernels, channels.size(), staged);
+}
+
+template <class Real>
+void Region::load_input(const Kernels<Real>& kernels, const Buffers& buffers, Range channels,
+                        const Staged<Real>& staged) const {
+  if (!prologue_.any()) return load(kernels, buffers[kInput], channels, staged);
+  const auto load_patch = kernels.load[static_cast<int>(dtype_)];
+  for_each_patch(kernels.lanes, as_bytes(buffers[kInput]), channels, staged,
+                 [&](char* from, Real* to, const Patch& patch, Index channel) {
+                   load_patch(from, to, patch);
+                   kernels.transform_input(
+                       input_transform<Real>(prologue_, buffers, channel, staged.planar), to,
+                       patch);
+                 });
+  zero_gaps(kernels, channels.size(), staged);
+}
+
+template <class Real>
+void Region::zero_gaps(const Kernels<Real>& kernels, Index channels,
+                       const Staged<Real>& staged) const {
+  for (Index c = 0; c < channels; c += staged.slice) {
     Real* const data = staged.at(0, c);
-    const Index width = round_up(std::min(staged.slice, channels.size() - c), kernels.lanes);
+    const Index width = round_up(std::min(staged.slice, channels - c), kernels.lanes);
     for (const Range& gap : gaps_) {
       if (staged.planar) {
-        kernels.zero(data + gap.begin, channels.size(), staged.pitch, gap.size());
+        kernels.zero(data + gap.begin, channels, staged.pitch, gap.size());
       } else if (width >= staged.pitch) {
         kernels.zero(data + gap.begin * staged.pitch, 1, 0, gap.size() * staged.pitch);
       } else {
@@ -226,8 +253,10 @@ void Region::load(const Kernels<Real>& kernels, const void* tensor, Range channe
 template <class Real>
 void Region::store(const Kernels<Real>& kernels, void* tensor, Range channels,
                    const Staged<Real>& staged) const {
-  for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
-                 kernels.store[static_cast<int>(dtype_)]);
+  const auto store_patch = kernels.store[static_cast<int>(dtype_)];
+  for_each_patch(
+      kernels.lanes, as_bytes(tensor), channels, staged,
+      [&](char* to, Real* from, const Patch& patch, Index) { store_patch(to, from, patch); });
 }
 
 template <class Real>
@@ -274,6 +303,10 @@ void StagedWeights<Real>::store(const Kernels<Real>& kernels, const Conv& conv,
 
 template void Region::load(const Kernels<float>&, const void*, Range, const Staged<float>&) const;
 template void Region::load(const Kernels<double>&, const void*, Range, const Staged<double>&) const;
+template void Region::load_input(const Kernels<float>&, const Buffers&, Range,
+                                 const Staged<float>&) const;
+template void Region::load_input(const Kernels<double>&, const Buffers&, Range,
+                                 const Staged<double>&) const;
 template void Region::store(const Kernels<float>&, void*, Range, const Staged<float>&) const;
 template void Region::store(const Kernels<double>&, void*, Range, const Staged<double>&) const;
 template struct StagedWeights<float>;

@@ -40,6 +40,17 @@ inline bool spreads(const Strides& strides, Index channels) {
   return (strides.spatial[2] & -strides.spatial[2]) <= 2 * channels;
 }
 
+// `prologue` for a patch whose channels start at `channel`.
+template <class Real>
+InputTransform<Real> input_transform(const Prologue& prologue, const Buffers& buffers,
+                                     Index channel, bool channel_per_row) {
+  const auto from = [&](ConvBuffer buffer) {
+    return prologue.scaled ? static_cast<const Real*>(buffers[buffer]) + channel : nullptr;
+  };
+  return {from(kInputScale), from(kInputShift), channel_per_row, prologue.activation,
+          static_cast<Real>(prologue.negative_slope)};
+}
+
 // The cells outside the tensor that a load zeroes. It leaves the others undefined.
 enum class Zeros { none, in_live_rows, all };
 
@@ -58,6 +69,9 @@ class Region {
 
   template <class Real>
   void load(const Kernels<Real>&, const void* tensor, Range channels, const Staged<Real>&) const;
+  // A load of kInput through the problem's prologue.
+  template <class Real>
+  void load_input(const Kernels<Real>&, const Buffers&, Range channels, const Staged<Real>&) const;
   template <class Real>
   void store(const Kernels<Real>&, void* tensor, Range channels, const Staged<Real>&) const;
 
@@ -69,10 +83,11 @@ class Region {
   }
   // The view, if one is wanted and there is one, or else `staged`, loaded.
   template <class Real>
-  Staged<Real> fetch(const Kernels<Real>& kernels, void* tensor, Range channels,
-                     const Staged<Real>& staged, bool wants_view) const {
-    if (wants_view && viewable_) return *view<Real>(tensor, channels);
-    load(kernels, tensor, channels, staged);
+  Staged<Real> fetch(const Kernels<Real>& kernels, const Buffers& buffers, ConvBuffer tensor,
+                     Range channels, const Staged<Real>& staged, bool wants_view) const {
+    if (wants_view && viewable_) return *view<Real>(buffers[tensor], channels);
+    tensor == kInput ? load_input(kernels, buffers, channels, staged)
+                     : load(kernels, buffers[tensor], channels, staged);
     return staged;
   }
 
@@ -121,9 +136,12 @@ class Region {
   template <class Real, class Copy>
   void for_each_patch(int lanes, char* tensor, Range channels, const Staged<Real>&,
                       const Copy& copy) const;
+  template <class Real>
+  void zero_gaps(const Kernels<Real>&, Index channels, const Staged<Real>&) const;
 
   DType dtype_{};
   Strides strides_;
+  Prologue prologue_;
   bool far_ = false, viewable_ = false;
   Index step_ = 0;  // elements between the cells of a run
   std::vector<Run> runs_;

@@ -49,6 +49,7 @@ Kernels<Real> make_table() {
   table.plain.multiply = multiply<PlainArithmetic<Real>, Real>;
   table.row_products = row_products<Real>;
   add_depthwise(table, std::make_integer_sequence<int, kDepthwiseForms>{});
+  table.transform_input = transform_input<Real>;
   table.affine = affine<Real>;
   table.activate = activate<Real>;
   table.activation_grad = activation_grad<Real>;

@@ -175,7 +175,7 @@ void Domain::transform_inputs(const Worker& worker, const TiledBlock& tiled, Ind
   for (Index c = 0; c < channels.size(); c += staging_width_) {
     const Range some{channels.begin + c,
                      std::min(channels.end, channels.begin + c + staging_width_)};
-    region.load(kernels, worker.buffers[kInput], some, staged);
+    region.load_input(kernels, worker.buffers, some, staged);
     TileTransform transform(kernels, tile, kFromInput, steps,
                             steps_over(tile, &AxisTile::points, input_point), some.size(),
                             at(scratch_, worker), input_pitch);
