@@ -13,6 +13,16 @@ namespace dilconv {
 
 enum class Isa { generic, avx2, avx512, neon };
 
+// The processor's data caches, in bytes. Levels 1 and 2 are what one core has to itself.
+struct Caches {
+  Index level1 = 32 << 10;
+  Index level2 = 1 << 20;
+  Index level3 = 32 << 20;
+  int level3_cores = 8;  // that share one level 3 cache
+
+  bool operator==(const Caches&) const = default;
+};
+
 // Everything besides the problem that a plan may depend on.
 struct Settings {
   // Offer every variant of an algorithm, not just its cheapest, for tests and benchmarks.
@@ -27,6 +37,10 @@ struct Settings {
   // CUDA.
   bool tf32 = false;
   int multiprocessors = 1;
+  // CPU.
+  Caches caches{};
+  // With `frozen`: no WeightPacking larger than this is offered.
+  std::size_t most_packed_bytes = SIZE_MAX;
 };
 
 // The addresses that a plan works on, by position. Any that was never set is null.

@@ -11,6 +11,7 @@
 #include "cuda/conv/backend.h"
 #else
 #include "cpu/conv/backend.h"
+#include "cpu/runtime/isa.h"
 #endif
 
 namespace dilconv::test {

@@ -6,9 +6,6 @@
 
 namespace dilconv::cpu {
 
-// The instruction sets that this build and processor share, best last.
-std::vector<Isa> available_isas();
-
 // Every algorithm's answer, refusals included. "direct" accepts every problem.
 std::vector<Plan> plan_conv(const ConvProblem& problem, const Settings& settings);
 

@@ -12,11 +12,8 @@ namespace dilconv::cpu {
 
 constexpr double kCyclesPerSecond = 3.5e9;
 constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
-constexpr double kCoreCacheBytes = 900 * kKiB;
-constexpr double kSharedCacheBytes = 9 * kMiB;  // what one convolution can count on
-constexpr double kFarBytes = 256 * kKiB;        // an operand past this is worth prefetching
-constexpr double kBlockCycles = 1700;           // setting a block up
-constexpr double kForkCycles = 6000;            // one round of tasks on several threads
+constexpr double kBlockCycles = 1700;  // setting a block up
+constexpr double kForkCycles = 6000;   // one round of tasks on several threads
 
 // The threads worth waking for this many multiply-adds.
 inline int workers_for(const Conv& conv, const Settings& settings) {
@@ -25,13 +22,26 @@ inline int workers_for(const Conv& conv, const Settings& settings) {
   return static_cast<int>(std::clamp<double>(work / 4e5, 1, settings.threads));
 }
 
-// Shrinks per-worker buffers once there are so many workers that they would pass the memory limit.
-inline double buffer_scale(int workers) { return std::min(1.0, 32.0 / workers); }
+// What a worker's buffers can count on in its core's own cache. The cap keeps the memory promise.
+inline double core_cache_bytes(const Caches& caches) {
+  return 0.88 * std::clamp<double>(caches.level2, 64 * kKiB, 2 * kMiB);
+}
+
+// What one convolution can count on in the last cache. A virtual machine reports all of a cache
+// that it shares with others, so a few cores never count on much.
+inline double shared_cache_bytes(const Caches& caches) {
+  const double share =
+      std::min(0.28 * caches.level3, 4.5 * kMiB * std::max(caches.level3_cores, 2));
+  return std::max(share, core_cache_bytes(caches));
+}
+
+// Whether an operand of this size is unlikely to be in the core's cache, and so worth prefetching.
+inline bool is_far(const Caches& caches, double bytes) { return bytes > caches.level2 / 4; }
 
 // The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
-inline double cycles_per_byte(double footprint) {
+inline double cycles_per_byte(const Caches& caches, double footprint) {
   const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
-  return (3 * past(kCoreCacheBytes) + 10 * past(kSharedCacheBytes)) / 64;
+  return (3 * past(core_cache_bytes(caches)) + 10 * past(shared_cache_bytes(caches))) / 64;
 }
 
 // Elapsed cycles when `tasks` equal tasks share `cycles` of work.
@@ -71,7 +81,7 @@ double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides
                                       : stretches > 1 ? cell_bytes
                                                       : std::max(apart, cell_bytes));
   const double tensor_bytes = std::abs(strides.batch) * bytes * conv.batch;
-  const double per_line = 0.63 + 1.1 * 64 * cycles_per_byte(tensor_bytes);
+  const double per_line = 0.63 + 1.1 * 64 * cycles_per_byte(conv.caches, tensor_bytes);
   return traffic.cells / traffic.run *
          (65 + vectors + picking + per_line * (moved / 64 + 1.4 * stretches));
 }

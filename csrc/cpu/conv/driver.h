@@ -29,7 +29,9 @@ struct Driver {
       : conv(problem),
         kernels(kernels_for<Real>(settings.isa)),
         workspace(workers_for(problem, settings)),
-        lookahead_storage(workspace.per_worker<Lookahead::Entry>(Lookahead::kStorage)) {}
+        lookahead_storage(workspace.per_worker<Lookahead::Entry>(Lookahead::kStorage)) {
+    conv.caches = settings.caches;
+  }
 
   Lookahead new_lookahead(const Launch& launch, int worker) const {
     return Lookahead(workspace.at(lookahead_storage, launch, worker));
@@ -58,9 +60,9 @@ struct Driver {
     const int workers = workspace.workers();
     return sets % workers == 0 ? HUGE_VAL : conv.outputs() * sets / (6 * workers);
   }
-  // How many Reals, or cells of `width` Reals, a buffer of about `bytes` should hold.
-  double room(double bytes, Index width = 1) const {
-    return bytes * buffer_scale(workspace.workers()) / (width * sizeof(Real));
+  // How many Reals, or cells of `width` Reals, fill this share of the core's cache.
+  double cache_room(double share, Index width = 1) const {
+    return share * core_cache_bytes(conv.caches) / (width * sizeof(Real));
   }
 
   Conv conv;

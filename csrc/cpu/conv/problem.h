@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/conv_problem.h"
+#include "core/plan.h"
 
 namespace dilconv::cpu {
 
@@ -17,6 +18,7 @@ struct Conv : ConvProblem {
   Index weight_group = 0;
   Unseen unseen[kAxes] = {};
   bool strided = false;  // as posed, though its phases are not
+  Caches caches{};       // that it is planned for; set by Driver
 
   // The share of (output, tap) pairs that miss the padding along one axis, and along all.
   double live_share(int axis) const;

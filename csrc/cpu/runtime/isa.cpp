@@ -4,8 +4,6 @@
 #include <sys/auxv.h>
 #endif
 
-#include "cpu/conv/backend.h"
-
 namespace dilconv::cpu {
 
 #if defined(__x86_64__)

@@ -1,31 +1,37 @@
 // Hands tasks to threads.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
+#include <vector>
 
 #include "core/plan.h"
 
 namespace dilconv::cpu {
 
-// Calls body(task, worker) for every task in [0, tasks), with worker in [0, workers). Tasks go to
-// whichever worker is free, so a result must not depend on which one ran it.
+using TaskFunction = void (*)(const void* body, Index task, int worker);
+void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call, const void* body);
+
+// One round: calls body(task, worker) for every task in [0, tasks), with worker in [0, workers),
+// and returns when all have. Tasks go to whichever worker is free, so a result must not depend on
+// which one ran it.
 template <class Body>
 void for_each_task(const Launch& launch, int workers, Index tasks, const Body& body) {
-  if (workers == 1 || tasks == 1) {
-    for (Index task = 0; task < tasks; ++task) body(task, 0);
-    return;
-  }
-  // Neighbouring tasks share input rows and output pages, so workers take runs that start long
-  // and shrink.
-  std::atomic<Index> next{0};
-  launch.parallel(static_cast<int>(std::min<Index>(workers, tasks)), [&](int worker) {
-    for (Index first = next; first < tasks;) {
-      const Index last = first + ceil_div(tasks - first, 2 * workers);
-      if (!next.compare_exchange_weak(first, last)) continue;
-      for (; first < last; ++first) body(first, worker);
-    }
-  });
+  const TaskFunction call = [](const void* erased, Index task, int worker) {
+    (*static_cast<const Body*>(erased))(task, worker);
+  };
+  run_tasks(launch, workers, tasks, call, &body);
 }
+
+// In seconds of processor time.
+struct RoundTimes {
+  int workers;
+  Index tasks;
+  double work;     // all tasks together
+  double longest;  // the busiest worker's, were each on a core of its own
+};
+
+// To judge a plan for more cores than there are. Between the two calls, the calling thread runs
+// the tasks of its rounds by itself and times each.
+void start_timing_tasks();
+std::vector<RoundTimes> finish_timing_tasks();
 
 }  // namespace dilconv::cpu

@@ -1,7 +1,8 @@
-// Lays a plan's buffers out in its workspace: the shared ones, then each worker's own.
+// Lays a plan's buffers out in its workspace: each worker's own, then the shared ones.
 #pragma once
 
 #include "core/plan.h"
+#include "cpu/runtime/arena.h"
 
 namespace dilconv::cpu {
 
@@ -26,14 +27,21 @@ class Workspace {
 
   template <class T>
   T* at(Slot<T> slot, const Launch& launch, int worker = 0) const {
-    const std::size_t base = slot.shared ? 0 : shared_bytes_ + worker * worker_bytes_;
+    const std::size_t base = (slot.shared ? workers_ : worker) * worker_stride();
     return reinterpret_cast<T*>(static_cast<char*>(launch.workspace) + base + slot.offset);
   }
 
   int workers() const { return workers_; }
-  std::size_t bytes() const { return shared_bytes_ + workers_ * worker_bytes_; }
+  std::size_t bytes() const { return shared_bytes_ + workers_ * worker_stride(); }
 
  private:
+  // A page lies in the memory nearest to the core that first touches it. That matters only with
+  // many cores, and there a worker with large buffers gets whole huge pages to itself.
+  std::size_t worker_stride() const {
+    const bool own_pages = workers_ > 8 && worker_bytes_ > kHugePageBytes / 2;
+    return own_pages ? round_up(worker_bytes_, kHugePageBytes) : worker_bytes_;
+  }
+
   static std::size_t reserve(std::size_t& end, std::size_t bytes) {
     const std::size_t offset = end;
     end += round_up(bytes, kWorkspaceAlignment);

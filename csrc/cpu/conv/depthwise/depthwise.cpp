@@ -19,7 +19,7 @@ constexpr double kMostOutputs = 4096;  // of a block, whose weight gradient is s
 template <class Real>
 class Depthwise : public Driver<Real> {
   using Base = Driver<Real>;
-  using Base::blocking, Base::conv, Base::kernels, Base::room;
+  using Base::blocking, Base::conv, Base::kernels, Base::cache_room;
 
  public:
   using Base::workspace;
@@ -31,8 +31,8 @@ class Depthwise : public Driver<Real> {
     const Index width = chunks_.width;
     const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
     blocking = Blocking(
-        conv, {.inputs = in_place ? 0x1p40 : room(512 * kKiB, width),
-               .outputs = std::min(in_place ? kMostOutputs : room(192 * kKiB, width), share),
+        conv, {.inputs = in_place ? 0x1p40 : cache_room(0.57, width),
+               .outputs = std::min(in_place ? kMostOutputs : cache_room(0.214, width), share),
                .row_jump = 2,
                .run_overhead = planar ? 16.0 : 4.0});
     input_slice_ = spread_pitch<Real>(blocking.input_cells() * kernels.lanes);

@@ -49,7 +49,7 @@ void classify(const Conv& conv, const Block& block, std::vector<OutputClass>& cl
 template <class Real>
 class DirectForward : public Driver<Real> {
   using Base = Driver<Real>;
-  using Base::blocking, Base::conv, Base::kernels, Base::room;
+  using Base::blocking, Base::conv, Base::kernels, Base::cache_room;
 
  public:
   using Base::workspace;
@@ -79,9 +79,9 @@ class DirectForward : public Driver<Real> {
     Index panels = few_taps() ? 8 : 4;
     const auto tasks_per_block = [&] { return conv.groups * ceil_div(panels_.count, panels); };
     while (panels > 1 && this->share_of_outputs(tasks_per_block()) < kFewestOutputs) panels /= 2;
-    const double sums_bytes = (weights_.ahead ? 384 : 512) * kKiB;
+    const double sums_share = weights_.ahead ? 0.427 : 0.57;
     while (!weights_.ahead && panels > 1 &&
-           room(sums_bytes, panels * panels_.width) < conv.outputs()) {
+           cache_room(sums_share, panels * panels_.width) < conv.outputs()) {
       panels /= 2;
     }
     bundles_ = Chunks(panels_.count, panels, 1);
@@ -90,14 +90,14 @@ class DirectForward : public Driver<Real> {
     const double share = std::max(this->share_of_outputs(tasks_per_block()), kFewestOutputs / 2);
     // Cells in the padding are never touched, so they take no room in the cache.
     const double live = conv.live_share();
-    blocking = Blocking(conv, {.inputs = room(320 * kKiB, pitch_) / std::max(live, 0.4),
-                               .outputs = std::min({room(sums_bytes, bundle_width), share,
+    blocking = Blocking(conv, {.inputs = cache_room(0.356, pitch_) / std::max(live, 0.4),
+                               .outputs = std::min({cache_room(sums_share, bundle_width), share,
                                                     weights_.ahead ? 1024.0 : 2048.0}),
                                .run_overhead = run_overhead(conv)});
     const Index cells = blocking.output_cells();
     const Index bundle_weights = bundles_.width * ins_.count * weights_.part_size();
     fetches_weights_ =
-        !weights_.ahead || (row_taps_ == 1 && bundle_weights * sizeof(Real) > kFarBytes);
+        !weights_.ahead || (row_taps_ == 1 && is_far(conv.caches, bundle_weights * sizeof(Real)));
     inputs_ = workspace.template per_worker<Real>(blocking.input_cells() * pitch_ + kernels.lanes);
     sums_ = workspace.template per_worker<Real>(cells * bundle_width);
     spare_ = workspace.template per_worker<Real>(cells * panels_.width);
@@ -125,7 +125,7 @@ class DirectForward : public Driver<Real> {
   double estimate() const {
     const double taps = conv.taps() * conv.live_share();
     const double blocks = blocking.count(), tasks = blocks * conv.groups * bundles_.count;
-    const double weight_byte = cycles_per_byte(weights_.bytes());
+    const double weight_byte = cycles_per_byte(conv.caches, weights_.bytes());
     const double products = product_cycles(kernels, conv.outputs() / blocks, panels_.width,
                                            taps * weights_.words, taps / row_taps_) +
                             (weights_.ahead ? taps : conv.taps()) * weights_.words * panels_.width *

@@ -14,7 +14,7 @@ namespace {
 template <class Real>
 class DirectWeightGrad : public Driver<Real> {
   using Base = Driver<Real>;
-  using Base::blocking, Base::conv, Base::kernels, Base::room;
+  using Base::blocking, Base::conv, Base::kernels, Base::cache_room;
 
  public:
   using Base::workspace;
@@ -26,7 +26,7 @@ class DirectWeightGrad : public Driver<Real> {
         seen_(with_row_taps_as_channels(conv)),
         row_taps_(seen_.in_channels / conv.in_channels) {
     // The larger a part, the fewer times each tensor is staged.
-    const double most_sums = room(576 * kKiB) / conv.taps();
+    const double most_sums = cache_room(0.64) / conv.taps();
     panels_ = Chunks(conv.out_channels, 256 / sizeof(Real), kernels.lanes);
     const Index ins = std::clamp<double>(
         std::min<double>(std::sqrt(most_sums), conv.taps() < 4 ? 256 : 64), 16, 256);
@@ -44,9 +44,10 @@ class DirectWeightGrad : public Driver<Real> {
     const Index parts = conv.groups * ins_.count * bundles_.count;
     const int copies = paired_ ? 2 : 1;
     const double share = std::max<double>(this->share_of_outputs(parts), kDepth);
-    blocking = Blocking(conv, {.inputs = room(256 * kKiB, pitch_),
-                               .outputs = std::min({room(256 * kKiB, bundle_width), share, 1024.0}),
-                               .run_overhead = run_overhead(conv)});
+    blocking =
+        Blocking(conv, {.inputs = cache_room(0.285, pitch_),
+                        .outputs = std::min({cache_room(0.285, bundle_width), share, 1024.0}),
+                        .run_overhead = run_overhead(conv)});
     // Pairing reads one output's worth past the last cell.
     input_size_ = round_up((blocking.input_cells() + blocking.row_jump()) * pitch_, kernels.lanes) +
                   kernels.lanes;

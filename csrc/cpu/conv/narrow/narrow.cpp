@@ -20,7 +20,7 @@ constexpr double kMostWeightGradSums = 1 << 15;
 template <class Real>
 struct Narrow : Driver<Real> {
   using Base = Driver<Real>;
-  using Base::blocking, Base::conv, Base::kernels, Base::room, Base::workspace;
+  using Base::blocking, Base::conv, Base::kernels, Base::cache_room, Base::workspace;
 
   Narrow(const Conv& problem, const Settings& settings) : Base(problem, settings) {
     // Groups go together where one alone would leave a transpose, or a task, nearly empty.
@@ -30,8 +30,8 @@ struct Narrow : Driver<Real> {
     bundles = Chunks(conv.groups, std::clamp<double>(wanted, 1, 16), 1);
     const Index ins = bundles.width * conv.in_channels, outs = bundles.width * conv.out_channels;
     const double share = std::max(this->share_of_outputs(bundles.count), 256.0);
-    blocking = Blocking(conv, {.inputs = room(320 * kKiB, ins),
-                               .outputs = std::min({room(160 * kKiB, outs), share, 32768.0}),
+    blocking = Blocking(conv, {.inputs = cache_room(0.356, ins),
+                               .outputs = std::min({cache_room(0.178, outs), share, 32768.0}),
                                .row_jump = 1,
                                .row_alignment = kernels.lanes,
                                .run_overhead = 48});

@@ -5,7 +5,6 @@
 namespace dilconv::cpu {
 namespace {
 
-constexpr double kNearBytes = 512 << 10;
 constexpr Index kLineBytes = 64;
 
 // The same slots, in as few and as long inner runs as possible.
@@ -85,7 +84,8 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
   const Index channels =
       conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
   const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
-  far_ = static_cast<double>(conv.batch) * channels * cells * element_size(dtype_) > kNearBytes;
+  far_ = static_cast<double>(conv.batch) * channels * cells * element_size(dtype_) >
+         conv.caches.level2 / 2;
   const Lattice row = longest_runs(box.axes[2]);
   const Index width = conv.axes[2].*size;
   step_ = strides.spatial[2] * (row.inner_step < width ? row.inner_step : 1);

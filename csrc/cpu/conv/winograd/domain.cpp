@@ -108,9 +108,9 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
   const Index staged_channels = is_planar(conv.input) || points > 64 ? 32 : 64;
   staging_width_ = Chunks(ins.width, staged_channels, kernels.lanes).width;
   limits.run_overhead = run_overhead(conv);
-  limits.inputs = room(384 * kKiB, staging_width_);
-  limits.outputs = std::min(room(320 * kKiB, panels.width), schedule.rows * tile.outputs());
-  if (sharing == Sharing::tiles) {
+  limits.inputs = cache_room(0.427, staging_width_);
+  limits.outputs = std::min(cache_room(0.356, panels.width), schedule.rows * tile.outputs());
+  if (sharing == Sharing::by_channels) {
     limits.outputs = std::min(limits.outputs, std::max(share_of_outputs(ins.count), 256.0));
   }
 

@@ -14,8 +14,9 @@
 
 namespace dilconv::cpu::winograd {
 
-// Which operand lies whole in shared memory, while workers stream the other through their caches.
-enum class Sharing { weights, tiles };
+// How workers share a pass out. By tiles, each takes some tiles through all channels. By channels,
+// they transform a batch of tiles together, and then each takes some channels of it.
+enum class Sharing { by_tiles, by_channels };
 
 struct Schedule {
   Tile tile;

@@ -17,8 +17,8 @@ class Forward : public Domain {
       : Domain(problem, settings, schedule) {
     const int workers = workspace.workers();
     const Index all_weights = panels.count * slabs() * weights_size();
-    const bool shares_weights = sharing == Sharing::weights;
-    far_inputs_ = inputs_size() * sizeof(float) > kFarBytes;
+    const bool shares_weights = sharing == Sharing::by_tiles;
+    far_inputs_ = is_far(conv.caches, inputs_size() * sizeof(float));
     splits_ = shares_weights ? 1 : std::min(ceil_div(workers, panels.count), blocks_per_batch);
     weights_ = shares_weights ? workspace.shared<float>(conv.groups * all_weights)
                               : workspace.per_worker<float>(weights_size());
@@ -29,8 +29,9 @@ class Forward : public Domain {
     const double rows = tile_count / batches(), fill = 4 * rows / capacity;
     const double input_bytes = fill * inputs_size(), output_bytes = fill * outputs_size();
     const double weight_bytes = 4.0 * (shares_weights ? all_weights : weights_size());
-    const double near = cycles_per_byte(input_bytes + output_bytes + weight_bytes / 2);
-    const double far = std::max(near, cycles_per_byte(shares_weights ? weight_bytes : input_bytes));
+    const double near = cycles_per_byte(conv.caches, input_bytes + output_bytes + weight_bytes / 2);
+    const double far =
+        std::max(near, cycles_per_byte(conv.caches, shares_weights ? weight_bytes : input_bytes));
     const double depth = static_cast<double>(conv.in_channels) / ins.count;
     const double products = panels.count * slabs() * points * splits_ *
                             product_cycles(kernels, rows / splits_, panels.width, depth, 1);
@@ -56,8 +57,8 @@ class Forward : public Domain {
 
   bool run(const Buffers& buffers, const Launch& launch) const {
     std::atomic<bool> finite = true;
-    sharing == Sharing::weights ? share_weights(buffers, launch, finite)
-                                : share_tiles(buffers, launch, finite);
+    sharing == Sharing::by_tiles ? share_weights(buffers, launch, finite)
+                                 : share_tiles(buffers, launch, finite);
     return finite;
   }
 

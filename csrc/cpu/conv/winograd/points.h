@@ -25,7 +25,6 @@ struct Points {
   std::array<double, 3> pairs;
 
   constexpr int pair_count() const { return (count - 1) / 2; }
-  constexpr bool has_zero() const { return count % 2 == 0; }
   constexpr double at(int p) const {
     return p >= 2 * pair_count() ? 0 : p % 2 ? -pairs[p / 2] : pairs[p / 2];
   }

@@ -25,7 +25,7 @@ const char* refusal(const Conv& conv, const Settings& settings) {
 // The batch sizes worth trying.
 std::vector<double> batch_rows(const Conv& conv, const Tile& tile, Sharing sharing, int workers) {
   const double tiles = tile.count(conv);
-  if (sharing == Sharing::tiles) {
+  if (sharing == Sharing::by_channels) {
     const double ins = round_up(conv.in_channels, 16) * 1.125 * tile.pieces();
     const double outs = conv.pass == Pass::forward ? 64 * workers : round_up(conv.out_channels, 16);
     const double most = std::max(1.0, kSharedTileBytes / (4 * tile.points() * (ins + outs)));
@@ -53,12 +53,12 @@ std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings) {
 
   std::vector<Plan> plans;
   for (const Tile& tile : promising_tiles(conv, lanes, 6)) {
-    for (const Sharing sharing : {Sharing::weights, Sharing::tiles}) {
+    for (const Sharing sharing : {Sharing::by_tiles, Sharing::by_channels}) {
       std::optional<Plan> best;
       for (const double rows : batch_rows(conv, tile, sharing, workers_for(conv, settings))) {
         Plan plan = (forward ? plan_forward : plan_weight_grad)(conv, settings,
                                                                 {tile, sharing, rows}, fallback);
-        plan.variant = tile.name() + (sharing == Sharing::weights ? " by tiles" : " by channels");
+        plan.variant = tile.name() + (sharing == Sharing::by_tiles ? " by tiles" : " by channels");
         plan.cost *= 1 + plan.workspace / kWorkspaceThatDoubles;
         if (plan.workspace <= most_bytes && (!best || plan.cost < best->cost))
           best = std::move(plan);

@@ -17,7 +17,7 @@ class WeightGrad : public Domain {
       : Domain(problem, settings, schedule) {
     const int workers = workspace.workers();
     const Index pieces = panels.count * slabs();
-    const bool shares_weights = sharing == Sharing::weights;
+    const bool shares_weights = sharing == Sharing::by_tiles;
     const double rows = tile_count / batches(), stages = std::ceil(rows / kSlabDepth);
     if (shares_weights) {
       inputs_ = workspace.per_worker<float>(inputs_size());
@@ -34,10 +34,12 @@ class WeightGrad : public Domain {
     const double fill = 4 * rows / capacity;
     const double input_bytes = fill * inputs_size(), grad_bytes = fill * outputs_size();
     const double weight_bytes = 4.0 * pieces * weights_size();
-    const double near = cycles_per_byte(shares_weights ? input_bytes + grad_bytes + weight_bytes / 2
-                                                       : 4.0 * weights_size());
-    const double far = cycles_per_byte(shares_weights ? workers * (input_bytes + weight_bytes)
-                                                      : input_bytes + panels.count * grad_bytes);
+    const double near =
+        cycles_per_byte(conv.caches, shares_weights ? input_bytes + grad_bytes + weight_bytes / 2
+                                                    : 4.0 * weights_size());
+    const double far =
+        cycles_per_byte(conv.caches, shares_weights ? workers * (input_bytes + weight_bytes)
+                                                    : input_bytes + panels.count * grad_bytes);
     const double tiles = shares_weights ? near : far;
     const double products =
         pieces * points * stages *
@@ -63,8 +65,8 @@ class WeightGrad : public Domain {
 
   bool run(const Buffers& buffers, const Launch& launch) const {
     std::atomic<bool> finite = true;
-    sharing == Sharing::weights ? share_weights(buffers, launch, finite)
-                                : share_tiles(buffers, launch, finite);
+    sharing == Sharing::by_tiles ? share_weights(buffers, launch, finite)
+                                 : share_tiles(buffers, launch, finite);
     return finite;
   }
 
@@ -141,7 +143,7 @@ class WeightGrad : public Domain {
          .c_row = panels.width,
          .segments = &segment,
          .segment_count = 1,
-         .accumulate = sharing == Sharing::weights},
+         .accumulate = sharing == Sharing::by_tiles},
         {input_point, output_point, weight_point, rows * input_pitch, rows * panels.width});
   }
 
