@@ -18,6 +18,7 @@ from benchmarks import (
     overhead,
     peers,
     plot,
+    pools,
     scaling,
     sweep,
     tables,
@@ -53,7 +54,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "model-memory": models.memory,
     "model-layers": models.layers,
     "windows": windows.windows,
-    "pools": windows.pools,
+    "pools": pools.pools,
     "gpu": training.gpu,
 }
 TABLES: dict[str, Callable[[argparse.Namespace], list[Layer]]] = {
@@ -79,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--pass", nargs="+", dest="passes", choices=(*PASSES, "step"))
     add("--format", nargs="+", dest="formats", choices=FORMATS, default=FORMATS)
     add("--model", nargs="+", dest="models", choices=zoo.MODELS, default=list(zoo.MODELS))
+    add("--pool", nargs="+", dest="pools", metavar="GLOB", default=["*"], help="only these pools")
     add("--precision", nargs="+", dest="precisions", choices=PRECISIONS, default=PRECISIONS)
     add("--table", help=f"{', '.join(TABLES)} or a CSV file; default: the suite's own")
     add("--seed", type=int, default=0, help="of the sweep's layers")

@@ -1,9 +1,9 @@
-"""Window suites: reductions against JAX and PyTorch, and ordinary pools against PyTorch."""
+"""Dilated window reductions against JAX and PyTorch."""
 
 import argparse
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,21 +41,6 @@ WINDOWS = (
     Window((1, 3, 512, 512), "max", 15, 2),
     Window((8, 64, 56, 56), "sum", 7, 3),
     Window((4, 64, 56, 56), "sum", 3, base=2),
-)
-
-# Name, input shape, and the kernel size, stride and padding.
-POOLS = (
-    ("max_pool2d", (1, 64, 112, 112), (3, 2, 1)),
-    ("max_pool2d", (8, 64, 128, 128), (3, 2, 1)),
-    ("max_pool2d", (8, 256, 56, 56), (2, 2, 0)),
-    ("max_pool2d", (4, 256, 20, 20), (5, 1, 2)),
-    ("max_pool3d", (1, 32, 48, 48, 48), (2, 2, 0)),
-    ("max_pool1d", (8, 64, 4096), (4, 4, 0)),
-    ("avg_pool2d", (8, 64, 112, 112), (3, 2, 1)),
-    ("avg_pool2d", (8, 256, 56, 56), (2, 2, 0)),
-    ("avg_pool2d", (8, 192, 35, 35), (3, 1, 1)),
-    ("avg_pool2d", (8, 2048, 7, 7), (7, 1, 0)),
-    ("avg_pool1d", (8, 1, 65536), (4, 2, 2)),
 )
 
 
@@ -126,38 +111,4 @@ def windows(args: argparse.Namespace) -> Result:
         ratios = result.column(f"over {peer}")
         result.target(f"geometric mean over {peer}", geometric_mean, ratios, limit)
         result.target(f"worst case over {peer}", min, ratios, 1)
-    return result
-
-
-def _pool_call(pool: Any, input: Tensor, window: Sizes, step: bool) -> Call:
-    if not step:
-        return lambda: pool(input, *window)
-    grad, leaf = torch.randn_like(pool(input, *window)), input.detach().requires_grad_()
-    return lambda: torch.autograd.grad(pool(leaf, *window), leaf, grad)
-
-
-def pools(args: argparse.Namespace) -> Result:
-    """the undilated pools of common models against PyTorch's"""
-    result = Result("Ordinary pools, float32 (ms)")
-    for name, shape, window in POOLS:
-        data = _input(shape, args)
-        ours, stock = getattr(dilconv.functional, name), getattr(torch.nn.functional, name)
-        for step in (False, True):
-            calls = {}
-            for layout in args.formats:
-                input = in_format(data, layout)
-                calls["ours", layout] = contenders.with_options(
-                    _pool_call(ours, input, window, step)
-                )
-                if not args.ours_only:
-                    calls["torch", layout] = _pool_call(stock, input, window, step)
-            result.rows.append(
-                {
-                    "pool": "{} k{} s{} p{}".format(name, *window),
-                    "input": "x".join(map(str, data.shape)),
-                    "pass": "step" if step else "forward",
-                    **contenders.comparison(contenders.timed(calls, args)),
-                }
-            )
-    result.target("worst case, format for format", min, result.column("worst"), 1)
     return result
