@@ -12,8 +12,10 @@ CLANG_FORMAT := find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | 
 run: build
 	$(BIN)/python -m dilconv bench
 
+# Each worker has its own pool of threads, which must sleep rather than spin when idle.
+# ARGS="--shuffle 1" runs the tests in a seeded order, and ARGS="-n 0" in one process.
 test: build $(VENV)/test.installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 test-slow: build $(VENV)/test.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)

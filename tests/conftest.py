@@ -13,7 +13,7 @@ from dilconv._runtime import planning as _planning
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 RECORDED_CASES = Path(__file__).parents[2] / "shared" / "cases" / "tensorflow.jsonl"
 
-torch.backends.cudnn.allow_tf32 = False  # the accuracy limits are for true float32
+pytest_plugins = ["isolation"]
 
 
 @pytest.fixture(autouse=True)

@@ -112,8 +112,7 @@ def test_a_bad_table_names_its_line(header, row, cause, tmp_path):
         tables.read_table(path)
 
 
-def test_layers_are_picked_by_name_from_any_table(capsys, monkeypatch):
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+def test_layers_are_picked_by_name_from_any_table(capsys):
     main(["passes", "--smoke", "--cpu-time", "--layer", "istft", "aspp_d12", "sweep0"])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [row[0] for row in rows if row[2:3] == ["weight_grad"]] == [
@@ -155,7 +154,6 @@ def test_suite_runs(suite, tmp_path, monkeypatch):
 
     shape = tuple(image().shape)
     monkeypatch.setitem(zoo.MODELS, "small", zoo.Model("torch", network, shape, shape))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # a suite sets it
     model = "small"
     if suite == "model-memory":  # a child process knows only the real ones
         model = "resnet18_os8"

@@ -12,11 +12,6 @@ from dilconv._cli import main, networks
 from dilconv._runtime import planning as _planning
 
 
-@pytest.fixture(autouse=True)
-def keep_tf32_flag(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 def test_info():
     command = [sys.executable, "-m", "dilconv", "info"]
     text = subprocess.check_output(command, text=True, cwd=Path(dilconv.__file__).parents[1])
