@@ -23,7 +23,7 @@ test-slow: build $(VENV)/test.installed
 # torchvision picks its own torch, so the model libraries get their own environment.
 test-models:
 	$(MAKE) VENV=.venv-models TORCH=torch==2.14.1 .venv-models/models.installed
-	$(MAKE) VENV=.venv-models test ARGS='tests/integration/test_models.py'
+	$(MAKE) VENV=.venv-models test ARGS='tests/models $(ARGS)'
 
 bench: build $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)

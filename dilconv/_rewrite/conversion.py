@@ -5,50 +5,39 @@ Only a layer's class changes. It stays the same object, so parameters, ties, hoo
 """
 
 import functools
+import types
 import warnings
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
 from dilconv import nn
 from dilconv._ops.arguments import is_sequence, per_axis
+from dilconv._rewrite import redirect
 from dilconv._rewrite.onnx import torch_pools_it
+from dilconv._runtime.torch_layers import AVERAGE_POOLS, STOCK_CLASSES, is_converted, obstacle
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OURS: dict[type, type] = {
-    getattr(torch.nn, name): ours
-    for name, ours in vars(nn).items()
-    if isinstance(ours, type) and hasattr(torch.nn, name)
-}
+_OURS: dict[type, type] = {stock: getattr(nn, stock.__name__) for stock in STOCK_CLASSES}
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
-_LAYER_PACKAGES = ("torch.nn.modules.", "dilconv.")
-_AVERAGE_POOLS = (torch.nn.AvgPool1d, torch.nn.AvgPool2d, torch.nn.AvgPool3d)
 FUSED_LAYERS = (nn.ConvBiasActivation1d, nn.ConvBiasActivation2d, nn.ConvBiasActivation3d)
-
-
-def stock_class(layer: torch.nn.Module) -> type | None:
-    """The torch layer that this is a kind of, if we have a counterpart."""
-    return next((base for base in type(layer).__mro__ if base in _OURS), None)
-
-
-def is_converted(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, tuple(_STOCK))
-
-
-def own_method(layer: torch.nn.Module) -> str | None:
-    """The name of a method by which the layer computes something other than its base does."""
-    for name in ("forward", "_conv_forward"):
-        owner = next((base for base in type(layer).__mro__ if name in vars(base)), None)
-        if name in vars(layer) or (owner and not owner.__module__.startswith(_LAYER_PACKAGES)):
-            return name
-    return None
 
 
 def _blank_converted(subclass: type) -> Any:
     """Saved models name this function."""
     return object.__new__(_converted_class(subclass))
+
+
+def _padded_as_torch_does(layer: Any, input: Tensor, weight: Tensor) -> tuple[Tensor, Any]:
+    """A subclass may pad unevenly by rewriting the private list that torch reads."""
+    if layer.padding_mode == "zeros":
+        return input, layer.padding
+    return F.pad(input, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
 
 
 @functools.cache
@@ -58,19 +47,29 @@ def _converted_class(cls: type) -> type:
     # Someone's subclass keeps its methods, and finds ours between itself and torch's layer.
     ours = next(_OURS[base] for base in cls.__mro__ if base in _OURS)
     namespace: dict[str, Any] = {
+        "__module__": __name__,
         "_stock_class": cls,
+        "_padded": _padded_as_torch_does,
         "__reduce_ex__": lambda self, _: (_blank_converted, (cls,), self.__getstate__()),
     }
-    if getattr(cls, "cls_to_become", None) in _OURS:  # a lazy layer, after its first call
-        namespace["cls_to_become"] = ours
-    return type(cls.__name__, (cls, ours), namespace)
+    if redirect.is_needed(cls):
+        namespace["forward"] = redirect.forward_of(cls)
+    later = getattr(cls, "cls_to_become", None)  # a lazy layer, after its first call
+    if later is not None and issubclass(later, STOCK_CLASSES):
+        namespace["cls_to_become"] = _converted_class(later)
+    return types.new_class(cls.__name__, (cls, ours), exec_body=lambda ns: ns.update(namespace))
 
 
-def _set_class(layer: torch.nn.Module, cls: type) -> None:
-    if parametrize.is_parametrized(layer):
-        # Its properties live on a generated subclass, which deep copies of the layer share.
-        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(layer))))
+def set_class(layer: torch.nn.Module, cls: type) -> None:
+    """A parametrized layer's properties live on a generated subclass, which it gets anew.
+
+    Deep copies share that subclass, so removing one's parametrization would break the others.
+    """
     layer.__class__ = cls
+    if parametrize.is_parametrized(layer):
+        parametrize._inject_new_class(layer)
+        for name in layer.parametrizations:  # type: ignore[union-attr]
+            parametrize._inject_property(layer, name)
 
 
 def check_model(model: object) -> None:
@@ -86,17 +85,21 @@ def _is_dilated(layer: torch.nn.Module) -> bool:
 def convert(model: Model, *, only_dilated: bool = False) -> Model:
     """Makes the model's convolutions and pools run on dilconv's kernels, in place.
 
-    A subclass with its own `forward` is left alone; `explain` lists those. With `only_dilated`,
-    so is every layer whose dilation is 1.
+    A subclass keeps its own code, and the convolutions and pools which that code runs are ours.
+    With `only_dilated`, a layer whose dilation is 1 is left alone. `explain` lists what is left.
     """
     check_model(model)
-    for layer in model.modules():
-        if stock_class(layer) is None or is_converted(layer) or own_method(layer):
-            continue
-        if only_dilated and not _is_dilated(layer):
-            continue
-        _set_class(layer, _converted_class(parametrize.type_before_parametrizations(layer)))
-        if isinstance(layer, _AVERAGE_POOLS):
+    classes = {
+        layer: _converted_class(parametrize.type_before_parametrizations(layer))
+        for layer in model.modules()
+        if isinstance(layer, STOCK_CLASSES)
+        and not is_converted(layer)
+        and (_is_dilated(layer) or not only_dilated)
+        and obstacle(layer) is None
+    }
+    for layer, cls in classes.items():
+        set_class(layer, cls)
+        if isinstance(layer, AVERAGE_POOLS):
             vars(layer)["dilation"] = 1
     return model
 
@@ -122,9 +125,18 @@ def _stock_conv_attributes(layer: Any) -> dict[str, Any]:
     }
 
 
-def _check_stock_pool(layer: Any) -> None:
-    if isinstance(layer, _AVERAGE_POOLS) and _is_dilated(layer):
+def _is_our_spelling(padding: Any) -> bool:
+    """Otherwise a subclass's padding is its own business, and may be anything that it can use."""
+    if isinstance(padding, str):
+        return padding not in ("same", "valid")
+    return is_sequence(padding) and any(map(is_sequence, padding))
+
+
+def _check_stock_pool(layer: Any, is_subclass: bool) -> None:
+    if isinstance(layer, AVERAGE_POOLS) and _is_dilated(layer):
         raise _InexpressibleError(f"an average with dilation {layer.dilations}")
+    if is_subclass:  # torch ran it, with this padding, before it was converted
+        return
     rank = len(layer.dilations)
     padding, kernel = (per_axis(n, getattr(layer, n), rank) for n in ("padding", "kernel_size"))
     if not torch_pools_it(kernel, padding):
@@ -138,13 +150,13 @@ def _revert_layer(layer: Any) -> None:
     stock = _STOCK.get(cls) or vars(cls).get("_stock_class")
     if stock is None:
         raise _InexpressibleError(f"{cls.__name__}, a subclass of a dilconv layer")
-    if isinstance(layer, torch.nn.modules.conv._ConvNd):
+    if not isinstance(layer, _ConvNd):
+        _check_stock_pool(layer, is_subclass=cls not in _STOCK)
+    elif cls in _STOCK or _is_our_spelling(layer.padding):
         vars(layer).update(_stock_conv_attributes(layer))
-    else:
-        _check_stock_pool(layer)
-    if isinstance(layer, _AVERAGE_POOLS):
+    if isinstance(layer, AVERAGE_POOLS):
         vars(layer).pop("dilation", None)
-    _set_class(layer, stock)
+    set_class(layer, stock)
 
 
 def revert(model: Model) -> Model:

@@ -11,6 +11,7 @@ from dilconv import nn
 from dilconv._ops.conv import activations
 from dilconv._rewrite import conversion
 from dilconv._rewrite.tracing import IN_PLACE_OPERATORS, has_hooks
+from dilconv._runtime.torch_layers import own_classes
 
 _ACTIVATION_LAYERS = {
     torch.nn.ReLU: "relu",
@@ -222,7 +223,7 @@ def _is_plain_convolution(layer: Any) -> bool:
     return (
         isinstance(layer, torch.nn.modules.conv._ConvNd)
         and conversion.is_converted(layer)
-        and not conversion.own_method(layer)
+        and not any({"forward", "_conv_forward"} & vars(c).keys() for c in own_classes(type(layer)))
         and layer.weight.is_floating_point()
     )
 

@@ -1,15 +1,17 @@
 """Reports which kernel runs for each op of a model or function."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
 
-from dilconv._rewrite import conversion
 from dilconv._runtime import planning as _planning
 from dilconv._runtime.table import format_table
+from dilconv._runtime.torch_calls import TorchCall, Watcher, why_unconverted
+from dilconv._runtime.torch_layers import STOCK_CLASSES, is_converted
+
+TORCH = "torch"  # the algorithm of a call that never reached dilconv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Row:
     variant: str
     declined: dict[str, str]  # why each other algorithm did not take the problem
     timings: dict[str, float]  # the autotuner's seconds, when it ran
+    reason: str = ""  # why torch ran it, if it did
+    remedy: str = ""  # what would bring it to dilconv's kernels
 
     def _cells(self) -> dict[str, str]:
         return {
@@ -32,11 +36,13 @@ class Row:
             "algorithm": f"{self.algorithm} {self.variant}".strip(),
             "timings": ", ".join(f"{name} {s * 1e3:.3g} ms" for name, s in self.timings.items()),
             "declined": "; ".join(f"{name}: {why}" for name, why in self.declined.items()),
+            "reason": self.reason,
+            "remedy": self.remedy,
         }
 
 
 class Report(Sequence[Row]):
-    """The kernel calls in order. `unconverted` says which layers torch ran, and why."""
+    """The kernel calls in order. `unconverted` has the layers left to torch, run or not."""
 
     def __init__(self, rows: list[Row], unconverted: dict[str, str]) -> None:
         self._rows = rows
@@ -56,44 +62,34 @@ class Report(Sequence[Row]):
         cells = [row._cells() for row in self]
         used = [name for name in cells[0] if any(row[name] for row in cells)] if cells else []
         table = format_table([{name: row[name] for name in used} for row in cells])
-        lines = [table or "No dilconv op ran."]
+        lines = [table] if table else []
+        if all(row.algorithm == TORCH for row in self):
+            lines += ["No dilconv op ran."]
         if self.unconverted:
             lines += ["", "Left to torch:"]
             lines += [f"  {name or '(model)'}: {why}" for name, why in self.unconverted.items()]
         return "\n".join(lines)
 
 
-def _unconverted(layers: dict[str, torch.nn.Module]) -> dict[str, str]:
-    reasons = {}
-    for name, layer in layers.items():
-        if conversion.stock_class(layer) and not conversion.is_converted(layer):
-            method = conversion.own_method(layer)
-            why = f"has its own {method}" if method else "is not converted"
-            reasons[name] = f"{type(layer).__name__} {why}"
-    return reasons
+def _our_row(layer: str, choice: _planning.Choice) -> Row:
+    refusals = {**choice.refusals}
+    facts = choice.op, choice.problem, choice.algorithm, choice.variant
+    row = Row(layer, *facts, refusals, {**choice.timings})
+    if row.algorithm != "vendor":
+        return row
+    reason = "it won the autotuner's race" if row.timings else "dilconv passed it to torch's kernel"
+    remedy = "options.vendor = False demands a native kernel, or says why there is none"
+    return dataclasses.replace(row, reason=reason, remedy=remedy)
 
 
-@contextlib.contextmanager
-def _naming(
-    name: str, layer: torch.nn.Module, choices: list[_planning.Choice], names: dict[int, str]
-) -> Iterator[None]:
-    """Fills `names` at the position of each choice that is recorded while `layer` runs."""
-    start = 0
-
-    def before(*_: object) -> None:
-        nonlocal start
-        start = len(choices)
-
-    def after(*_: object) -> None:
-        names.update(dict.fromkeys(range(start, len(choices)), name))
-
-    with layer.register_forward_pre_hook(before), layer.register_forward_hook(after):
-        yield
+def _torch_row(call: TorchCall) -> Row:
+    return Row(call.layer, call.op, call.problem, TORCH, "", {}, {}, call.reason, call.remedy)
 
 
 def explain(model_or_function: Callable[..., Any], *inputs: Any, **keywords: Any) -> Report:
     """Calls it once and reports, per op, the problem, the algorithm and why others declined.
 
+    A convolution or pool that torch ran has a row too, with the reason and the remedy.
     To see the gradient passes too, give a function that calls `backward()`.
     """
     if not callable(model_or_function):
@@ -101,17 +97,15 @@ def explain(model_or_function: Callable[..., Any], *inputs: Any, **keywords: Any
             f"explain needs a model or function, got {type(model_or_function).__name__}"
         )
     is_model = isinstance(model_or_function, torch.nn.Module)
-    layers = dict(model_or_function.named_modules()) if is_model else {}  # type: ignore[attr-defined]
-    names: dict[int, str] = {}
-    with _planning.recording() as choices, contextlib.ExitStack() as hooks:
-        for name, layer in layers.items():
-            if conversion.is_converted(layer) or isinstance(layer, conversion.FUSED_LAYERS):
-                hooks.enter_context(_naming(name, layer, choices, names))
+    layers = model_or_function.named_modules() if is_model else ()  # type: ignore[attr-defined]
+    names = {layer: name for name, layer in layers}
+    with _planning.recording() as choices, Watcher(names, choices) as watcher:
         model_or_function(*inputs, **keywords)
-    rows = [
-        Row(
-            names.get(i, ""), c.op, c.problem, c.algorithm, c.variant, {**c.refusals}, {**c.timings}
-        )
-        for i, c in enumerate(choices)
-    ]
-    return Report(rows, _unconverted(layers))
+    placed = [(call.position, _torch_row(call)) for call in watcher.calls]
+    placed += [(i, _our_row(watcher.layers.get(i, ""), c)) for i, c in enumerate(choices)]
+    unconverted = {
+        name: why_unconverted(layer)[0]
+        for layer, name in names.items()
+        if isinstance(layer, STOCK_CLASSES) and not is_converted(layer)
+    }
+    return Report([row for _, row in sorted(placed, key=lambda pair: pair[0])], unconverted)

@@ -16,9 +16,10 @@ from dilconv._ops.conv import activations
 from dilconv._ops.descriptor import ConvolutionDescriptor, Padding, PerAxis
 from dilconv.nn._conv_padding import output_padding_for, pad_input
 from dilconv.nn._dilations import Dilations, pick_dilation
+from dilconv.nn._tools import KnownToTools
 
 
-class _Geometry(Dilations):
+class _Geometry(Dilations, KnownToTools):
     """What a layer derives from torch's attributes. Libraries rewrite those, so nothing is kept."""
 
     stride: Any

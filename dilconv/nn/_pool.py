@@ -10,9 +10,10 @@ from torch.nn.modules.pooling import _AvgPoolNd, _MaxPoolNd
 from dilconv import functional
 from dilconv._ops.descriptor import PerAxis
 from dilconv.nn._dilations import Dilations, pick_dilation
+from dilconv.nn._tools import KnownToTools
 
 
-class _MaxPool(Dilations, _MaxPoolNd):
+class _MaxPool(Dilations, KnownToTools, _MaxPoolNd):
     _function: ClassVar[Callable[..., Any]]
     kernel_size: Any
     stride: Any
@@ -55,7 +56,7 @@ class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
     _ndims, _function = 3, functional.max_pool3d
 
 
-class _AvgPool(Dilations, _AvgPoolNd):
+class _AvgPool(Dilations, KnownToTools, _AvgPoolNd):
     _function: ClassVar[Callable[..., Tensor]]
 
     def __init__(

@@ -59,4 +59,4 @@ def assert_same_step(model, stock, x, tolerance=2e-5):
 
 
 def kernels_run(function, *inputs):
-    return [row.op for row in dilconv.explain(function, *inputs)]
+    return [row.op for row in dilconv.explain(function, *inputs) if row.algorithm != "torch"]

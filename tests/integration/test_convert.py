@@ -29,16 +29,6 @@ class ZeroBias(nn.Conv2d):
         nn.init.zeros_(self.bias)
 
 
-class OwnForward(nn.Conv2d):
-    def forward(self, x):
-        return super().forward(x) * 2
-
-
-class OwnConvForward(nn.Conv2d):
-    def _conv_forward(self, x, weight, bias):
-        return super()._conv_forward(x, weight.abs(), bias)
-
-
 @pytest.mark.parametrize(("name", "rank", "arguments", "keywords"), STOCK_LAYERS)
 def test_round_trip(name, rank, arguments, keywords):
     stock, layer = pair(getattr(nn, name)(*arguments, **keywords).double())
@@ -117,20 +107,6 @@ def test_a_lazy_layer_becomes_ours():
     layer = dilconv.convert(nn.LazyConv2d(4, 3, dilation=2))
     assert kernels_run(layer, image()) == ["forward"]
     assert type(layer) is dilconv.nn.Conv2d
-
-
-def test_layers_that_compute_their_own_way_are_left_and_listed():
-    patched = nn.Conv2d(3, 3, 1)
-    patched.forward = lambda x: x
-    model = nn.Sequential(OwnForward(3, 3, 1), OwnConvForward(3, 3, 1), patched, nn.Conv2d(3, 3, 1))
-    report = dilconv.explain(dilconv.convert(model), image())
-    assert [row.layer for row in report] == ["3"]
-    assert report.unconverted == {
-        "0": "OwnForward has its own forward",
-        "1": "OwnConvForward has its own _conv_forward",
-        "2": "Conv2d has its own forward",
-    }
-    assert "0: OwnForward has its own forward" in str(report)
 
 
 def test_a_parametrized_copy_does_not_change_its_original():

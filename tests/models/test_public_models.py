@@ -76,10 +76,3 @@ def test_float32_output_converted_and_fused(loaded):
 
     # HighResNet normalises after each residual sum, where nothing can fold.
     assert norms_run(fused) <= (norms_run(stock) // 2 if x.dim() == 5 else 0)
-
-
-def test_timm_same_padding_is_left_and_listed():
-    layers = pytest.importorskip("timm.layers")
-    model = dilconv.convert(nn.Sequential(layers.Conv2dSame(3, 4, 3, stride=2)))
-    report = dilconv.explain(model, torch.randn(1, 3, 8, 8))
-    assert report.unconverted == {"0": "Conv2dSame has its own forward"}
