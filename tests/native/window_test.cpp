@@ -157,6 +157,26 @@ std::vector<WindowAxis> random_axes() {
   }
 }
 
+// Entries, space and perhaps channels, with the windows of ordinary pools or of their gradients.
+std::vector<WindowAxis> pool_axes() {
+  for (;;) {
+    std::vector<WindowAxis> axes{plain_axis(between(1, 9))};
+    const Index rank = between(1, 3), longest = std::array{700, 40, 9}[rank - 1];
+    const bool whole = between(0, 4) == 0, gradient = between(0, 3) == 0;
+    for (Index a = 0; a < rank; ++a) {
+      const Index input = between(1, longest), taps = between(1, std::min<Index>(input, 7));
+      const Index stride = between(1, 4), pad = between(0, taps / 2);
+      const Index output = ceil_div(input + 2 * pad - taps, stride) + 1;
+      const WindowAxis axis = whole ? WindowAxis::make(input, 1, input, stride, 1, 1, 0)
+                                    : WindowAxis::make(input, output, taps, stride, 1, 1, pad);
+      axes.push_back(gradient ? axis.transposed() : axis);
+    }
+    if (between(0, 1)) axes.push_back(plain_axis(between(4, one_of({20, 140}))));
+    const Index outputs = size_of(axes, &WindowAxis::output);
+    if (outputs < 5000 && outputs * size_of(axes, &WindowAxis::taps) < 50000) return axes;
+  }
+}
+
 std::string describe(const std::vector<WindowAxis>& axes) {
   std::ostringstream text;
   for (const WindowAxis& a : axes) {
@@ -200,11 +220,12 @@ double divisor_of(const WindowProblem& problem, Index offset, Index WindowAxis::
   return divisor;
 }
 
-WindowProblem random_window_problem() {
+WindowProblem random_window_problem(bool pool) {
   WindowProblem problem;
-  problem.dtype = between(0, 2) ? random_dtype(false) : DType::float32;
+  problem.dtype = between(0, 2) >= (pool ? 2 : 1) ? random_dtype(pool) : DType::float32;
   problem.reducer = static_cast<Reducer>(between(0, is_float(problem.dtype) ? 3 : 5));
-  problem.axes = random_axes();
+  if (pool) problem.reducer = one_of({Reducer::sum, Reducer::max});
+  problem.axes = pool && between(0, 3) ? pool_axes() : random_axes();
   if ((problem.reducer == Reducer::max || problem.reducer == Reducer::min) && between(0, 2)) {
     problem.with_indices = true;
     auto first = problem.axes.begin(), end = problem.axes.end();
@@ -217,7 +238,7 @@ WindowProblem random_window_problem() {
     problem.divide = one_of({Divide::operand, Divide::result});
     problem.divisor = one_of({1, -2});
     problem.tallies.resize(problem.axes.size());
-    for (int i = 0; i < 3; ++i) {
+    for (Index left = between(0, 3); left > 0; --left) {
       problem.tallies[between(0, problem.axes.size() - 1)] = {between(-4, 0), between(0, 2),
                                                               between(1, 3), 2, between(1, 30)};
     }
@@ -226,7 +247,7 @@ WindowProblem random_window_problem() {
 }
 
 void test_window(int turn) {
-  const WindowProblem problem = random_window_problem();
+  const WindowProblem problem = random_window_problem(turn % 7 >= 5);
   const Reducer reducer = problem.reducer;
   const bool extreme = reducer == Reducer::max || reducer == Reducer::min;
   Array operand = random_array(problem.dtype, size_of(problem.axes, &WindowAxis::input),
@@ -267,7 +288,8 @@ void test_window(int turn) {
 }
 
 void test_scatter(int turn) {
-  const ScatterProblem problem{random_dtype(true), between(1, 2), one_of({1, 1, 3}), random_axes()};
+  const ScatterProblem problem{between(0, 1) ? random_dtype(true) : DType::float32, between(1, 2),
+                               one_of<Index>({1, 3, between(4, 40)}), random_axes()};
   const Index inputs = size_of(problem.axes, &WindowAxis::input);
   const Index outputs = size_of(problem.axes, &WindowAxis::output);
   Array values =

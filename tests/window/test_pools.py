@@ -60,6 +60,32 @@ def test_common_pools_keep_the_layout(name, layout, device, isa):
             )
 
 
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("channels", [5, 16, 70])
+def test_whole_maps(name, layout, channels, device, isa):
+    size = [(301,), (7, 9), (3, 6, 5)][int(name[-2]) - 1]
+    x = torch.randint(-3, 4, (3, channels, *size), device=device).float()
+    x[0, 0], x[1, 1, 1], x[2, 2, 2] = -math.inf, math.nan, math.inf
+    compare(name, layout(x), size, **({"return_indices": True} if "max" in name else {}))
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+def test_the_average_of_a_large_map_stays_accurate(layout, device, isa):
+    x = layout(torch.full((1, 16, 300, 300), 0.1, device=device))
+    torch.testing.assert_close(F.avg_pool2d(x, 300), x[..., :1, :1], rtol=3e-6, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("window", [2, 56])
+def test_windows_that_do_not_overlap_need_no_scratch_copy(layout, window, isa):
+    x = layout(torch.randn(2, 64, 56, 56))
+    with _planning.recording() as choices:
+        F.max_pool2d(x, window, return_indices=True)
+        F.avg_pool2d(x, window)
+    assert [choice.algorithm for choice in choices] == ["direct", "direct"]
+
+
 def test_output_sizes_match_torch(device):
     for size, taps, stride, ceil in itertools.product(range(1, 7), range(1, 6), (1, 2, 4), (0, 1)):
         x = torch.randn(1, size, 1, device=device)

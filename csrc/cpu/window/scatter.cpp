@@ -1,16 +1,14 @@
-// The gradient of max and min. A task owns a slab of input rows in one batch entry and visits, in
+// A task owns a slab of input rows in one batch entry and visits, in
 // order, the output rows that can reach it. So no two threads share a cell, and sums repeat
 // exactly.
+#include "cpu/window/scatter.h"
+
 #include "cpu/runtime/threads.h"
-#include "cpu/window/backend.h"
 #include "cpu/window/window_kernels.h"
 
-namespace dilconv::cpu {
+namespace dilconv::cpu::window {
 namespace {
 
-using namespace window;
-
-constexpr Index kSlabBytes = 256 << 10;
 constexpr Index kValuesAtOnce = 2048;
 
 // Adds `count` cells of `channels` values to the slab, which holds the cells `owned`.
@@ -74,7 +72,7 @@ struct Scatter {
 
 }  // namespace
 
-std::vector<Plan> plan_scatter(const ScatterProblem& problem, const Settings& settings) {
+std::vector<Plan> plan_slabs(const ScatterProblem& problem, const Settings& settings) {
   const WindowAxis& axis = problem.axes.front();
   Scatter scatter{problem, window_kernels(settings.isa, problem.dtype, Reducer::sum, Pairing::none),
                   axis.transposed()};
@@ -83,14 +81,18 @@ std::vector<Plan> plan_scatter(const ScatterProblem& problem, const Settings& se
     scatter.output_row *= inner.output;
   }
   const Index row_size = scatter.input_row * problem.channels;
-  const double cycles = problem.batch * (0.5 * axis.input * row_size +
-                                         3.0 * axis.output * scatter.output_row * problem.channels);
+  // With several channels, neighbouring values go to different cache lines.
+  const double per_value = problem.channels == 1 ? 4 : 10;
+  const double cycles = static_cast<double>(problem.batch) *
+                        (axis.input * row_size * element_size(problem.dtype) / kBytesPerCycle +
+                         per_value * axis.output * scatter.output_row * problem.channels);
   const int workers = useful_workers(cycles, settings.threads);
   scatter.cells_at_once = ceil_div(kValuesAtOnce, problem.channels);
 
   // Outputs that straddle two slabs are visited twice, so slabs stay longer than a window.
   const Index window = (axis.taps - 1) * axis.dilation / axis.base + 1;
-  const Index cached = std::max(kSlabBytes / (row_size * scatter.kernels.bytes), 4 * window);
+  const Index cached =
+      std::max(settings.caches.level2 / 4 / (row_size * scatter.kernels.bytes), 4 * window);
   const Index shared = ceil_div(axis.input, ceil_div(workers, problem.batch));
   std::vector<Index> slab_rows{
       ceil_div(axis.input, ceil_div(axis.input, std::min(cached, shared)))};
@@ -120,4 +122,4 @@ std::vector<Plan> plan_scatter(const ScatterProblem& problem, const Settings& se
   return plans;
 }
 
-}  // namespace dilconv::cpu
+}  // namespace dilconv::cpu::window

@@ -12,10 +12,7 @@ constexpr double kSegmentCycles = 8;    // to enter a segment
 constexpr double kShortRunCycles = 2;   // to move on to the next output of a segment
 constexpr double kReadsCycles = 30;     // to work out one irregular window
 constexpr double kTransposeCycles = 5;  // per vector
-constexpr double kBytesPerCycle = 8;
 constexpr Index kSmallestTile = 256;
-constexpr Index kNearCacheBytes = 32 << 10;
-constexpr Index kFarCacheBytes = 384 << 10;
 
 Index product(std::span<const Index> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), Index{1}, std::multiplies<>());
@@ -61,7 +58,7 @@ double row_cycles(const WindowAxis& axis, Index inputs, Index outputs, Index inn
 }  // namespace
 
 WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& kernels,
-                             std::vector<Index> tile, int threads,
+                             std::vector<Index> tile, const Settings& settings,
                              std::optional<ForcedPasses> forced) {
   WindowSchedule schedule;
   const int lanes = kernels.lanes;
@@ -115,11 +112,13 @@ WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& 
 
   const Index footprint =
       (2 * schedule.tile_size + 2 * schedule.lanes_size + schedule.blocks_size) * kernels.bytes;
-  const double slowdown = footprint <= kNearCacheBytes ? 1 : footprint <= kFarCacheBytes ? 1.3 : 3;
+  // Half of the second level is left to the tensors that stream through it.
+  const Caches& caches = settings.caches;
+  const double slowdown = footprint <= caches.level1 ? 1 : footprint <= caches.level2 / 2 ? 1.3 : 3;
   // The slope breaks ties between sizes that share a level of cache.
   const double per_tile = fixed + work * slowdown * (1 + 0.02 * std::log2(footprint));
   schedule.workers = static_cast<int>(
-      std::min<Index>(useful_workers(per_tile * schedule.tiles, threads), schedule.tiles));
+      std::min<Index>(useful_workers(per_tile * schedule.tiles, settings.threads), schedule.tiles));
   schedule.cycles = per_tile * ceil_div(schedule.tiles, schedule.workers);
   schedule.cached_cycles = schedule.cycles * (fixed + work) / per_tile;
   schedule.tile = std::move(tile);
@@ -129,10 +128,10 @@ WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& 
 // Starts from the whole result and keeps halving whichever axis costs least to halve. Heeding the
 // cache on the way can tempt it into a poor shape, so a second descent does not.
 WindowSchedule cheapest_schedule(const WindowProblem& problem, const WindowKernels& kernels,
-                                 int threads) {
+                                 const Settings& settings) {
   std::vector<Index> whole;
   for (const WindowAxis& axis : problem.axes) whole.push_back(axis.output);
-  const WindowSchedule start = schedule_tile(problem, kernels, whole, threads);
+  const WindowSchedule start = schedule_tile(problem, kernels, whole, settings);
   WindowSchedule best = start;
   for (const auto measure : {&WindowSchedule::cycles, &WindowSchedule::cached_cycles}) {
     for (WindowSchedule current = start; current.tile_size > kSmallestTile;) {
@@ -143,7 +142,7 @@ WindowSchedule cheapest_schedule(const WindowProblem& problem, const WindowKerne
           if (extent >= current.tile[a]) continue;
           std::vector<Index> tile = current.tile;
           tile[a] = extent;
-          WindowSchedule candidate = schedule_tile(problem, kernels, std::move(tile), threads);
+          WindowSchedule candidate = schedule_tile(problem, kernels, std::move(tile), settings);
           if (!next || candidate.*measure < *next.*measure) next = std::move(candidate);
         }
       }

@@ -34,10 +34,13 @@ struct ForcedPasses {
 };
 
 WindowSchedule schedule_tile(const WindowProblem& problem, const WindowKernels& kernels,
-                             std::vector<Index> tile, int threads,
+                             std::vector<Index> tile, const Settings& settings,
                              std::optional<ForcedPasses> forced = {});
 
 WindowSchedule cheapest_schedule(const WindowProblem& problem, const WindowKernels& kernels,
-                                 int threads);
+                                 const Settings& settings);
+
+// The cheapest schedule's plan comes first.
+std::vector<Plan> plan_separable(const WindowProblem& problem, const Settings& settings);
 
 }  // namespace dilconv::cpu::window

@@ -87,6 +87,14 @@ void store_values(void* tensor, Index*, const void* scratch, const Rows& rows, c
 template <int Half>
 using ZipWords = Zip<kLanes<float>, kLanes<float>, Half>;
 
+DILCONV_INLINE void write_indices(Index* target, Ints indices, int count) {
+  constexpr int kHalf = kLanes<Index>;
+  const Ints signs = indices >> 31;
+  write<Index>(target, (Vec<Index>)shuffle<ZipWords<0>>(indices, signs), std::min(count, +kHalf));
+  if (count <= kHalf) return;
+  write<Index>(target + kHalf, (Vec<Index>)shuffle<ZipWords<1>>(indices, signs), count - kHalf);
+}
+
 // A float or int32 and its index as one int64 that is largest for the pair that wins. The high
 // word ranks the value, with both zeros equal and NaN on top. The low word breaks ties, and its
 // last bit keeps a float's sign.
@@ -175,12 +183,7 @@ void store_packed(void* tensor, Index* indices, const void* scratch, const Rows&
       const int count = lanes_left<Work>(rows.length, j);
       const Index at = r * rows.pitch + j;
       write<Work>(static_cast<Stored*>(tensor) + at, pairs.value(), count);
-      const Ints index = pairs.index();
-      write<Index>(indices + at, (Keys)shuffle<ZipWords<0>>(index, index >> 31),
-                   std::min(count, +kHalf));
-      if (count <= kHalf) continue;
-      write<Index>(indices + at + kHalf, (Keys)shuffle<ZipWords<1>>(index, index >> 31),
-                   count - kHalf);
+      write_indices(indices + at, pairs.index(), count);
     }
   }
 }

@@ -77,8 +77,9 @@ struct WindowKernels {
 
 WindowKernels window_kernels(Isa isa, DType dtype, Reducer reducer, Pairing pairing);
 
-// Waking a thread costs more than this many cycles of work would save.
-constexpr double kLeastCyclesPerWorker = 10e3;
+// A thread with less work than this saves little more than it costs to wake.
+constexpr double kLeastCyclesPerWorker = 30e3;
+constexpr double kBytesPerCycle = 8;  // between memory and one core
 constexpr double kCyclesPerSecond = 3e9;
 
 inline int useful_workers(double cycles, int threads) {

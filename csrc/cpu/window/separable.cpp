@@ -1,13 +1,10 @@
-// Window reductions, a tile at a time. A tile's inputs are reduced one axis after another between
-// two scratch buffers that stay in cache, so each tensor crosses the memory bus once.
+// The separable algorithm, which takes every window. A tile's inputs are reduced one axis after
+// another between two scratch buffers that stay in cache, so each tensor crosses the bus once.
 #include "cpu/runtime/threads.h"
-#include "cpu/window/backend.h"
 #include "cpu/window/schedule.h"
 
-namespace dilconv::cpu {
+namespace dilconv::cpu::window {
 namespace {
-
-using namespace window;
 
 // What every call of a plan shares.
 struct Reduction {
@@ -337,7 +334,7 @@ Plan make_plan(Reduction reduction, Pairing pairing) {
 
 }  // namespace
 
-std::vector<Plan> plan_window(const WindowProblem& problem, const Settings& settings) {
+std::vector<Plan> plan_separable(const WindowProblem& problem, const Settings& settings) {
   const bool packs = element_size(problem.dtype) <= 4 && problem.indexing.cells <= kMostPackedCells;
   const Pairing pairing = !problem.with_indices ? Pairing::none
                           : packs               ? Pairing::packed
@@ -346,7 +343,7 @@ std::vector<Plan> plan_window(const WindowProblem& problem, const Settings& sett
     return window_kernels(settings.isa, problem.dtype, problem.reducer, pairs);
   };
   const WindowKernels kernels = kernels_for(pairing);
-  const WindowSchedule best = cheapest_schedule(problem, kernels, settings.threads);
+  const WindowSchedule best = cheapest_schedule(problem, kernels, settings);
   std::vector<Plan> plans{make_plan({problem, kernels, best}, pairing)};
   if (!settings.every_variant) return plans;
 
@@ -355,7 +352,7 @@ std::vector<Plan> plan_window(const WindowProblem& problem, const Settings& sett
   const auto add = [&](Pairing pairs, const std::vector<Index>& tile, ForcedPasses forced) {
     const WindowKernels chosen = kernels_for(pairs);
     plans.push_back(make_plan(
-        {problem, chosen, schedule_tile(problem, chosen, tile, settings.threads, forced)}, pairs));
+        {problem, chosen, schedule_tile(problem, chosen, tile, settings, forced)}, pairs));
   };
   add(pairing, smaller, {false, false});
   add(pairing, smaller, {true, true});
@@ -365,4 +362,4 @@ std::vector<Plan> plan_window(const WindowProblem& problem, const Settings& sett
   return plans;
 }
 
-}  // namespace dilconv::cpu
+}  // namespace dilconv::cpu::window
