@@ -14,7 +14,7 @@ from torch.utils import cpp_extension
 
 SOURCES = Path("csrc")
 # Contraction would fuse the int8 epilogue's separately rounded steps; kernels spell out their FMAs.
-HOST_FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
+HOST_FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-Wno-psabi"]
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later GPUs.
 DEVICE_FLAGS = [
     "-std=c++20",
@@ -24,23 +24,37 @@ DEVICE_FLAGS = [
     "-Xcompiler=-fvisibility=hidden",
 ]
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+MAIN_LIBRARY = "libdilconv"
+CUDA_BACKEND = "csrc/torch/cuda_library.cpp"
 
 
 def find(folder: str, pattern: str) -> list[str]:
     return sorted(str(path) for path in (SOURCES / folder).rglob(pattern))
 
 
-def cpu_library() -> Extension:
+def host_library(name: str, sources: list[str], *flags: str) -> Extension:
     library = cpp_extension.CppExtension(
-        "dilconv._cpu",
-        [*find("cpu", "*.cpp"), "csrc/torch/cpu_module.cpp"],
+        f"dilconv.{name}",
+        sources,
         include_dirs=[str(SOURCES.resolve()), pybind11.get_include()],
-        extra_compile_args=[*HOST_FLAGS, STABLE_ABI],
+        extra_compile_args=[*HOST_FLAGS, STABLE_ABI, *flags],
         depends=find(".", "*.h"),
     )
     # The stable ABI lives in this one library; the others would tie a wheel to one torch release.
     library.libraries = ["torch_cpu"]
     return library
+
+
+def cpu_libraries() -> list[Extension]:
+    """The ops, which need no Python, and the Python module over them."""
+    bindings = find("torch", "*_bindings.cpp")
+    executor = [path for path in find("torch", "*.cpp") if path not in (*bindings, CUDA_BACKEND)]
+    sources = [*find("core", "*.cpp"), *find("cpu", "*.cpp"), *executor]
+    return [
+        # Its symbols are visible to the other two libraries, yet its own calls stay direct.
+        host_library(MAIN_LIBRARY, sources, "-fno-semantic-interposition"),
+        host_library("_native", bindings, "-fvisibility=hidden"),
+    ]
 
 
 def find_cuda_toolkit() -> Path:
@@ -79,18 +93,38 @@ def cuda_libraries() -> list[Extension]:
         print(f"Building without the CUDA library: {reason}")
         return []
     library = cpp_extension.CUDAExtension(
-        "dilconv._cuda",
-        [*find("cuda", "*.cu"), *find("cuda", "*.cpp"), "csrc/torch/cuda_module.cpp"],
-        include_dirs=[str(SOURCES.resolve()), pybind11.get_include()],
-        extra_compile_args={"cxx": HOST_FLAGS, "nvcc": DEVICE_FLAGS},
+        f"dilconv.{MAIN_LIBRARY}_cuda",
+        [*find("cuda", "*.cu"), *find("cuda", "*.cpp"), CUDA_BACKEND],
+        include_dirs=[str(SOURCES.resolve())],
+        extra_compile_args={
+            "cxx": [*HOST_FLAGS, STABLE_ABI, "-DUSE_CUDA", "-fvisibility=hidden"],
+            "nvcc": DEVICE_FLAGS,
+        },
         depends=[*find(".", "*.h"), *find(".", "*.cuh")],
     )
-    # It is given addresses and a stream, so it needs nothing of torch.
-    library.libraries = ["cudart"]
+    library.libraries = ["cudart", "torch_cpu", "torch_cuda"]
     return [library]
 
 
-setup(
-    ext_modules=[cpu_library(), *cuda_libraries()],
-    cmdclass={"build_ext": cpp_extension.BuildExtension},
-)
+class Build(cpp_extension.BuildExtension):
+    """Gives the plain libraries plain names, and links the others to the main one beside them."""
+
+    def get_ext_filename(self, name: str) -> str:
+        is_plain = name.rpartition(".")[2].startswith(MAIN_LIBRARY)
+        return f"{Path(*name.split('.'))}.so" if is_plain else super().get_ext_filename(name)
+
+    def build_extension(self, extension: Extension) -> None:
+        main = self.get_ext_fullpath(f"dilconv.{MAIN_LIBRARY}")
+        if extension.name.endswith(MAIN_LIBRARY):
+            extension.extra_link_args = ["-Wl,-Bsymbolic", f"-Wl,-soname,{Path(main).name}"]
+        else:
+            extension.extra_objects = [main]
+            extension.extra_link_args = ["-Wl,-rpath,$ORIGIN"]
+        # ninja keeps one build file to a folder.
+        shared = self.build_temp
+        self.build_temp = str(Path(shared, extension.name))
+        super().build_extension(extension)
+        self.build_temp = shared
+
+
+setup(ext_modules=[*cpu_libraries(), *cuda_libraries()], cmdclass={"build_ext": Build})

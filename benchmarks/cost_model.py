@@ -4,7 +4,6 @@ import argparse
 import itertools
 import statistics
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -13,7 +12,7 @@ from benchmarks import contenders
 from benchmarks.layers import Layer, random_layers
 from benchmarks.results import Result, Row
 from dilconv._cli.timing import race
-from dilconv._runtime import planning as _planning
+from dilconv._runtime import planning
 
 # Unless --full is given, plans estimated at over this many times the cheapest are not timed.
 HOPELESS = 4
@@ -21,11 +20,9 @@ HOPELESS = 4
 
 def _plans(call: contenders.Call, name: str) -> list[Any]:
     """Every variant that accepts the pass, cheapest first, as the cost model ranks them."""
-    # A variant's name that no earlier call has used makes the op plan afresh.
-    with mock.patch.object(_planning, "choose", wraps=_planning.choose) as choose:
-        contenders.with_options(call, variant=object())()
-    _, _, device, planner = next(c.args for c in choose.call_args_list if c.args[0] == name)
-    plans = _planning.offers(device, planner, every_variant=True)
+    with planning.recording() as choices:
+        contenders.with_options(call, dry_run=True)()
+    plans = next(choice.offers for choice in choices if choice.op == name)
     return sorted((plan for plan in plans if not plan.refusal), key=lambda plan: plan.cost)
 
 

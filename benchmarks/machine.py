@@ -9,8 +9,8 @@ import torch
 
 import dilconv
 from benchmarks.layers import Layer
-from dilconv import _cpu
 from dilconv._cli.timing import race
+from dilconv._runtime.library import native
 
 
 def describe(device: str) -> str:
@@ -37,8 +37,7 @@ def copy_bandwidth(device: str) -> float:
 def peak_rate(precision: str, device: str) -> float:
     """Operations per second: of a loop on registers on CPU, of a large matrix product on CUDA."""
     if device == "cpu":
-        settings = _cpu.Settings(threads=torch.get_num_threads(), isa=dilconv.options.isa)
-        return _cpu.peak_rate(settings, "float32" if precision == "tf32" else precision)
+        return native.peak_rate("float32" if precision == "tf32" else precision)
     side = 8192
     dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
     matrix = torch.ones(side, side, dtype=dtype, device=device)

@@ -6,6 +6,7 @@ from dilconv._rewrite import pickles as _pickles
 from dilconv._rewrite.conversion import convert, revert
 from dilconv._rewrite.fuse import fuse
 from dilconv._runtime.explain import Report, explain
+from dilconv._runtime.library import library_paths, release_memory
 from dilconv._runtime.options import options
 
 __version__ = "0.1.0"
@@ -16,8 +17,10 @@ __all__ = [
     "explain",
     "functional",
     "fuse",
+    "library_paths",
     "nn",
     "options",
+    "release_memory",
     "revert",
     "tf",
 ]

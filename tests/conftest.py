@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import dilconv
-from dilconv import _cpu
-from dilconv._runtime import planning as _planning
+from dilconv._runtime.library import native
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 RECORDED_CASES = Path(__file__).parents[2] / "shared" / "cases" / "tensorflow.jsonl"
@@ -17,16 +16,8 @@ pytest_plugins = ["isolation"]
 
 
 @pytest.fixture(autouse=True)
-def _native_kernels(monkeypatch):
-    allocate = _planning.allocate
-
-    def poisoned(*args):
-        result = allocate(*args)
-        return result.fill_(float("nan") if result.is_floating_point() else 85)
-
-    monkeypatch.setattr(_planning, "allocate", poisoned)
-    torch.manual_seed(0)
-    with dilconv.options.override(vendor=False):
+def _native_kernels():
+    with dilconv.options._override_state(vendor=False, poison=True):
         yield
 
 
@@ -35,7 +26,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=_cpu.available_isas())
+@pytest.fixture(params=native.available_isas())
 def isa(request):
     with dilconv.options.override(isa=request.param):
         yield request.param
@@ -50,9 +41,7 @@ def tensorflow_cases():
 
 
 @pytest.fixture
-def without_libraries(monkeypatch):
+def without_libraries():
     """As on a device that no native library serves."""
-    monkeypatch.setattr(_planning, "offers", lambda *args, **keywords: [])
-    monkeypatch.setattr(_planning, "conditions", lambda device: object())
-    with dilconv.options.override(vendor=True):
+    with dilconv.options._override_state(vendor=True, libraries=False):
         yield

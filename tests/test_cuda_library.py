@@ -1,7 +1,5 @@
 """Loading the CUDA library, and what happens when it cannot serve."""
 
-import sys
-import types
 import warnings
 
 import pytest
@@ -10,30 +8,32 @@ import torch
 from dilconv._runtime import cuda_library
 
 GPU = torch.device("cuda", 0)
-LIBRARY = types.ModuleType("dilconv._cuda")
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Loads the library as on a machine with this torch, this library and this GPU."""
+    """As on a machine with this torch, this library and this GPU."""
 
-    def pretend(cuda="13.0", library=LIBRARY, capability=(9, 0)):
+    def pretend(cuda="13.0", built=True, capability=(9, 0)):
+        def load(path):
+            if not built:
+                raise OSError(f"there is no {path}")
+
         monkeypatch.setattr(torch.version, "cuda", cuda)
-        monkeypatch.setitem(sys.modules, "dilconv._cuda", library)
-        monkeypatch.setattr(cuda_library, "_capability", lambda index: capability)
-        loaded, why_missing = cuda_library._load()
-        monkeypatch.setattr(cuda_library, "_library", loaded)
-        monkeypatch.setattr(cuda_library, "_why_missing", why_missing)
+        monkeypatch.setattr(torch.ops, "load_library", load)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        cuda_library._load.cache_clear()
         cuda_library._warn_once.cache_clear()
 
-    return pretend
+    yield pretend
+    cuda_library._load.cache_clear()
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (12, 0)])
 def test_it_serves_ampere_and_later(machine, capability):
     machine(capability=capability)
-    assert cuda_library.library_for(GPU) is LIBRARY
+    assert cuda_library.serves(GPU)
     assert cuda_library.status() == "loaded"
 
 
@@ -41,7 +41,7 @@ def test_it_serves_ampere_and_later(machine, capability):
     ("fault", "remedy"),
     [
         ({"cuda": None}, "not built for CUDA"),
-        ({"library": None}, "DILCONV_BUILD_CUDA=1"),
+        ({"built": False}, "DILCONV_BUILD_CUDA=1"),
         ({"capability": (7, 5)}, "7.5; use one with 8.0"),
     ],
     ids=["cpu torch", "no library", "old gpu"],
@@ -50,5 +50,5 @@ def test_otherwise_one_warning_gives_the_remedy(machine, fault, remedy):
     machine(**fault)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [cuda_library.library_for(GPU) for _ in range(3)] == [None] * 3
+        assert [cuda_library.serves(GPU) for _ in range(3)] == [False] * 3
     assert [remedy in str(warning.message) for warning in caught] == [True]

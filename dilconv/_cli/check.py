@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dilconv
-from dilconv import _cpu
 from dilconv._runtime import cuda_library
+from dilconv._runtime.library import native
 
 # Relative L2 error against float64.
 _LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -106,11 +106,11 @@ def _int8(device: torch.device) -> Iterator[Outcome]:
 
 
 def _targets() -> Iterator[tuple[str, torch.device, dict[str, str]]]:
-    for isa in _cpu.available_isas():
+    for isa in native.available_isas():
         yield f"cpu {isa}", torch.device("cpu"), {"isa": isa}
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        if cuda_library.library_for(device):
+        if cuda_library.serves(device):
             yield f"{device} {torch.cuda.get_device_name(device)}", device, {}
         else:
             print(f"{device}: only PyTorch's kernels run here, so there is nothing to check")

@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-# Native kernels multiply sizes by small factors in 64 bits.
+from dilconv._runtime.host import ArgumentError
+
+# As in csrc/core/validation/checks.h. A larger integer may not even fit an op's schema.
 SIZE_LIMIT = 1 << 48
-
-
-class ArgumentError(ValueError, RuntimeError):
-    """A bad argument. torch's layers raise the first base for these, and its ops the second."""
 
 
 def is_sequence(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A convolution's geometry: its spellings, its rules and its size arithmetic."""
+"""A convolution's geometry: its spellings, and the size arithmetic that graphs must trace."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,14 +6,8 @@ from typing import Any
 
 import torch
 
-from dilconv._ops.arguments import (
-    ArgumentError,
-    integer,
-    is_sequence,
-    per_axis,
-    require_at_least,
-    require_below_limit,
-)
+from dilconv._ops.arguments import ArgumentError, integer, is_sequence, per_axis
+from dilconv._runtime.library import native
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -76,6 +70,32 @@ def resolve_pads(
     return tuple(pads)
 
 
+def output_size(
+    geometry: Geometry,
+    input_size: Sequence[int],
+    kernel_size: Sequence[int],
+    output_padding: Sequence[int] | None = None,
+) -> tuple[int, ...]:
+    """For valid arguments. With `output_padding`, of a transposed convolution."""
+    strides, _, dilations, _, rule = geometry
+    sizes = []
+    for axis, (lo, hi) in enumerate(resolve_pads(geometry, input_size, kernel_size)):
+        last, stride = input_size[axis] - 1, strides[axis]
+        margin = lo + hi - (kernel_size[axis] - 1) * dilations[axis]
+        if output_padding is not None:
+            sizes.append(last * stride - margin + output_padding[axis] + 1)
+        else:
+            sizes.append((last + margin if rule == "explicit" else last) // stride + 1)
+    return tuple(sizes)
+
+
+def _checked(geometry: Geometry, transposed: bool, output_padding: Sequence[int]) -> Any:
+    """The native geometry, or None under Dynamo, which cannot trace it: there the ops check."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    return native.ConvGeometry(*geometry, transposed, output_padding)
+
+
 @dataclasses.dataclass(frozen=True, init=False)
 class ConvolutionDescriptor:
     """The validated, hashable geometry of a convolution.
@@ -110,22 +130,7 @@ class ConvolutionDescriptor:
             ndims, strides, padding, dilations, groups
         )
         extra = per_axis("output_padding", output_padding, ndims)
-        require_at_least("stride", tuple(strides), 1)
-        require_at_least("dilation", tuple(dilations), 1)
-        require_at_least("padding", tuple(flat), 0)
-        require_below_limit("padding", tuple(flat))
-        require_at_least("output_padding", extra, 0)
-        if groups < 1:
-            raise ArgumentError(f"groups must be at least 1, got {groups}")
-        if transposed and rule != "explicit":
-            raise ArgumentError(f"a transposed convolution pads by integers, got padding={rule!r}")
-        if any(extra) and not transposed:
-            raise ArgumentError(f"output_padding {extra} needs a transposed convolution")
-        if any(e >= max(s, d) for e, s, d in zip(extra, strides, dilations, strict=True)):
-            raise ArgumentError(
-                f"output_padding {extra} must be smaller than either stride {strides} "
-                f"or dilation {dilations}"
-            )
+        _checked((strides, flat, dilations, groups, rule), bool(transposed), extra)
         pairs = tuple(zip(flat[::2], flat[1::2], strict=True))
         vars(self).update(
             ndims=ndims,
@@ -153,34 +158,14 @@ class ConvolutionDescriptor:
         """The output's spatial sizes. Raises when the kernel's span exceeds the padded input."""
         sizes = self._sizes("input_size", input_size)
         taps = self._sizes("kernel_size", kernel_size)
-        require_at_least("input size", sizes, 0)
-        require_at_least("kernel size", taps, 1)
-        axes = range(self.ndims)
-        spans = tuple((taps[a] - 1) * self.dilations[a] + 1 for a in axes)
-        require_below_limit(f"the span of kernel {taps} at dilation {self.dilations}", spans)
-        added = [lo + hi for lo, hi in self.pads(sizes, taps)]
-        if self.transposed:
-            padded = tuple(
-                (sizes[a] - 1) * self.strides[a] + spans[a] + self.output_padding[a] for a in axes
-            )
-            require_below_limit("the output size", padded)
-            result = tuple(padded[a] - added[a] for a in axes)
-            if any(size < 1 for size in result):
-                raise ArgumentError(
-                    f"padding {self.padding} leaves output size {result} for input size {sizes}: "
-                    "it must be at least 1"
-                )
-            return result
-        padded = tuple(sizes[a] + added[a] for a in axes)
-        require_below_limit("the padded input size", padded)
-        if isinstance(self.padding, str):
-            return tuple((sizes[a] + self.strides[a] - 1) // self.strides[a] for a in axes)
-        if any(spans[a] > padded[a] for a in axes):
-            raise ArgumentError(
-                f"kernel {taps} at dilation {self.dilations} spans {spans}, which must not exceed "
-                f"the padded input size {padded}"
-            )
-        return tuple((padded[a] - spans[a]) // self.strides[a] + 1 for a in axes)
+        geometry = parse_geometry(
+            self.ndims, self.strides, self.padding, self.dilations, self.groups
+        )
+        checked = _checked(geometry, self.transposed, self.output_padding)
+        if checked:
+            return checked.output_size(sizes, taps)
+        extra = self.output_padding if self.transposed else None
+        return output_size(geometry, sizes, taps, extra)
 
 
 ConvolutionDescriptor.__module__ = "dilconv"

@@ -1,4 +1,4 @@
-"""Registers ops with torch's dispatcher. The only module that uses its private interfaces.
+"""Joins the native ops to autograd, vmap, autocast and fake tensors.
 
 Derivatives sit in each op's Autograd kernel, where those of torch's own ops do. A raw op is then
 right under every transform, and tracers need no special knowledge of it.
@@ -11,17 +11,20 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import handle_torch_function, has_torch_function
+
+from dilconv._runtime import host
+from dilconv._runtime.library import native
 
 Op = torch._ops.OpOverload
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _library = torch.library.Library("dilconv", "FRAGMENT")
+_differentiable: dict[str, Callable[..., Any]] = {}  # by op
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -38,19 +41,44 @@ def overridable(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     return wrapper
 
 
-def _hide_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` without its import of Dynamo, which takes seconds."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return kernel
+def validate(op: Op, *args: Any) -> list[tuple[str, tuple[int, ...], list[int]]]:
+    """Raises as the op would. Returns each result's dtype, shape and dim order."""
+    if torch.compiler.is_dynamo_compiling():  # which traces ops, but no other native call
+        op(*args)
+        return []
+    return native.describe(op._opname, op._schema.overload_name, args)
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Op:
-    """Defines `torch.ops.dilconv.<name>` on every device. Tensors lead the schema's arguments."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, _hide_from_dynamo(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"dilconv::{name}", fake, lib=_library)
-    return getattr(torch.ops.dilconv, name).default
+def _register_fake(op: Op) -> None:
+    def fake(*args: Any, out: Tensor | None = None) -> Any:
+        if out is not None:
+            validate(op, *args, out)
+            return out
+        results = tuple(
+            torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=args[0].device)
+            for dtype, shape, order in validate(op, *args)
+        )
+        return results[0] if len(results) == 1 else results
+
+    torch.library.register_fake(op, fake, lib=_library)
+
+
+def adopt(name: str, on_vendor: Callable[..., Any]) -> Op:
+    """Gives every overload of a native op its fake kernel, and its form on PyTorch's kernels."""
+    packet = getattr(torch.ops.dilconv, name)
+    for overload in packet.overloads():
+        op = getattr(packet, overload)
+        op.tags.append(torch.Tag.pt2_compliant_tag)  # the stable ABI has no tags before 2.12
+        _register_fake(op)
+    host.define_op(str(packet.default._schema).removeprefix("dilconv::"), on_vendor)
+    return packet.default
+
+
+def adopt_composite(name: str, fake: Callable[..., Any]) -> Op:
+    """For a native op that only runs others."""
+    op = getattr(torch.ops.dilconv, name).default
+    torch.library.register_fake(op, fake, lib=_library)
+    return op
 
 
 def wants_gradient(tensors: Sequence[Any]) -> bool:
@@ -67,19 +95,32 @@ def _lower_for_onnx(op: Op, *args: Any) -> Any:
     return onnx.lower(op, *args)
 
 
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_first_order() -> bool:
+    """In a backward pass: whether nothing will differentiate, trace or map what it computes."""
+    return not (torch.is_grad_enabled() or _is_transformed() or torch.compiler.is_compiling())
+
+
 def call(op: Op, *args: Any) -> Any:
-    """`op(*args)`, skipping the cost of the Autograd kernel when nothing can need a derivative."""
-    if torch.jit.is_tracing() and _is_exporting_onnx():  # that tracer sits above every kernel
-        return _lower_for_onnx(op, *args)
+    """`op(*args)`, without the trips through the dispatcher that would only lead back here."""
+    if torch.compiler.is_compiling() or _is_transformed():
+        return op(*args)
+    if torch.jit.is_tracing():  # that tracer sits above every kernel
+        return _lower_for_onnx(op, *args) if _is_exporting_onnx() else op(*args)
+    if not wants_gradient(args):
+        with torch._C._AutoDispatchBelowAutograd():
+            return op._op(*args)
+    # These act before autograd does. So does the batching of gradients, inside a backward pass.
     if (
-        torch.compiler.is_compiling()
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or wants_gradient(args)
+        torch._C._is_any_autocast_enabled()
+        or has_torch_function(args)
+        or torch._C._current_graph_task_id() >= 0
     ):
         return op(*args)
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*args)
+    return _differentiable[op._opname](*args)
 
 
 def _is_awaited(node: Any) -> bool:
@@ -91,10 +132,12 @@ def _is_awaited(node: Any) -> bool:
 
 def _wanted(ctx: Any) -> Sequence[bool]:
     """`needs_input_grad`, less the inputs that this run of autograd was not asked about."""
-    if torch.compiler.is_compiling():
-        return ctx.needs_input_grad
+    needed = ctx.needs_input_grad
+    # The engine asks a node for at least one gradient.
+    if needed.count(True) == 1 or torch.compiler.is_compiling():
+        return needed
     nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [needed and _is_awaited(next(nodes)) for needed in ctx.needs_input_grad]
+    return [each and _is_awaited(next(nodes)) for each in needed]
 
 
 def register_derivatives(
@@ -114,34 +157,37 @@ def register_derivatives(
 
     A gradient or tangent that is zero arrives as None.
     """
+    kinds = [str(argument.type) for argument in op._schema.arguments]
+    tensor_count = sum("Tensor" in kind for kind in kinds)
+    no_gradients, no_tangents = (None,) * (tensor_count + 1), (None,) * (len(kinds) - tensor_count)
 
-    def forward(ctx: Any, *args_and_modes: Any) -> Any:
-        *args, (grad_mode, forward_mode) = args_and_modes
-        # A Function turns both modes off, but enclosing torch.func transforms still need them.
-        with (
-            torch.set_grad_enabled(grad_mode),
-            forward_ad._set_fwd_grad_enabled(forward_mode),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            output = op(*args)
+    # All but the tensors travel as one argument, since a Function has a cost for each.
+    def forward(ctx: Any, *tensors_and_rest: Any) -> Any:
+        rest, modes = tensors_and_rest[-1]
+        args = tensors_and_rest[:-1] + rest
+        with torch._C._AutoDispatchBelowAutograd():
+            if modes is None:
+                output = op._op(*args)
+            else:  # a Function turns both off, but enclosing torch.func transforms need them
+                with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+                    output = op(*args)
         ctx.set_materialize_grads(False)
         save(ctx, output, *args)
         return output
 
     def vjp(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        results: Sequence[Tensor | None] = ()
-        if any(grad is not None for grad in grads):
-            results = backward(ctx, ctx.saved_tensors, _wanted(ctx), *grads)
-        return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
+        if grads[0] is None and grads[-1] is None:  # no op has more than two results
+            return no_gradients
+        results = backward(ctx, ctx.saved_tensors, _wanted(ctx), *grads)
+        return (*results, *no_gradients)[: tensor_count + 1]
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # With forward mode left off, an enclosing jvp would silently see a constant.
         with forward_ad._set_fwd_grad_enabled(True):
             saved = [t if t is None else torch._unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
-            return tangent(ctx, saved, *tangents[:-1])
+            return tangent(ctx, saved, *tangents[:-1], *no_tangents)
 
-    name = op.name().partition("::")[2]
-    title = f"Dilconv{name.title().replace('_', '')}"
+    title = f"Dilconv{op._opname.title().replace('_', '')}"
     methods = {
         "forward": staticmethod(forward),
         "backward": staticmethod(vjp),
@@ -152,18 +198,25 @@ def register_derivatives(
     single_level: Any = type(title, (_SingleLevelFunction,), dict(methods))
 
     def apply(*args: Any) -> Any:
-        modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+        tensors, rest = args[:tensor_count], args[tensor_count:]
         if not torch._C._are_functorch_transforms_active():
-            return function.apply(*args, modes)
+            return function.apply(*tensors, (rest, None))
+        modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
         with enable_single_level_autograd_function():
-            return single_level.apply(*args, modes)
+            return single_level.apply(*tensors, (rest, modes))
+
+    differentiable = functools.partial(around, apply) if around else apply
 
     def kernel(*args: Any) -> Any:
         if _is_exporting_onnx():
             return _lower_for_onnx(op, *args)
-        return around(apply, *args) if around else apply(*args)
+        if wants_gradient(args) or _is_transformed():
+            return differentiable(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op._op(*args)
 
-    _library.impl(name, _hide_from_dynamo(kernel), "Autograd")
+    _differentiable[op._opname] = differentiable
+    _library.impl(op._opname, host.hide_from_dynamo(kernel), "Autograd")
 
 
 def register_vmap(op: Op, rule: Callable[..., Any]) -> None:
@@ -188,7 +241,7 @@ def register_autocast(op: Op, count: int) -> None:
                     return op(*args)
                 return op(*map(cast, args[:count]), *args[count:])
 
-        _library.impl(op, _hide_from_dynamo(kernel), key)
+        _library.impl(op, host.hide_from_dynamo(kernel), key)
 
     for device_type in _AUTOCAST_DEVICES:
         register(device_type)

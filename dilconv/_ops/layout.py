@@ -1,18 +1,38 @@
 """Memory layouts as dim orders: a tensor's axes from outermost to innermost."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+import torch
 from torch import Tensor
+
+Sizes = Sequence[int]
+Answer = TypeVar("Answer")
 
 
 def channels_last_order(ndim: int) -> tuple[int, ...]:
     return (0, *range(2, ndim), 1)
 
 
-def is_channels_last(tensor: Tensor) -> bool:
+def _by_layout(function: Callable[[Sizes, Sizes], Answer]) -> Callable[[Tensor], Answer]:
+    """A function of a shape and strides, as a function of a tensor that remembers its answers."""
+    remembered = functools.lru_cache(maxsize=1024)(function)
+
+    @functools.wraps(function)
+    def of_tensor(tensor: Tensor) -> Answer:
+        shape, strides = tensor.shape, tensor.stride()
+        try:
+            return remembered(shape, strides)
+        except TypeError:  # symbolic sizes have no hash
+            return function(shape, strides)
+
+    return of_tensor
+
+
+@_by_layout
+def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
     """Whether torch would suggest channels-last. Sliced tensors count; ambiguous ones do not."""
-    shape, strides = tensor.shape, tensor.stride()
     if strides[1] == 0:
         return False
     extent = 0
@@ -23,7 +43,9 @@ def is_channels_last(tensor: Tensor) -> bool:
     return True
 
 
-def _order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+@_by_layout
+def dim_order(shape: Sizes, strides: Sizes) -> tuple[int, ...]:
+    """The order that reproduces a dense tensor's strides, those of size-1 axes included."""
     axes = range(len(shape))
     if any(stride == 0 for stride in strides):
         return tuple(axes)
@@ -31,19 +53,15 @@ def _order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(axes, key=lambda axis: (-strides[axis], bool(shape[axis] == 1))))
 
 
-_cached_order = functools.lru_cache(maxsize=1024)(_order)
+def format_of(tensor: Tensor) -> torch.memory_format:
+    """The memory format that torch would suggest."""
+    ndim = tensor.dim()
+    if ndim not in (4, 5) or not is_channels_last(tensor):
+        return torch.contiguous_format
+    return torch.channels_last if ndim == 4 else torch.channels_last_3d
 
 
-def dim_order(tensor: Tensor) -> tuple[int, ...]:
-    """The order that reproduces a dense tensor's strides, those of size-1 axes included."""
-    shape, strides = tensor.shape, tensor.stride()
-    try:
-        return _cached_order(shape, strides)
-    except TypeError:  # symbolic sizes have no hash
-        return _order(shape, strides)
-
-
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+def dense_strides(shape: Sizes, order: Sizes) -> tuple[int, ...]:
     strides = [0] * len(shape)
     extent = 1
     for axis in reversed(order):

@@ -7,7 +7,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +17,19 @@ from dilconv._ops.conv import activations
 from dilconv._rewrite import conversion
 from dilconv._rewrite.fuse import fuse
 from dilconv._runtime.explain import Report, Row, explain
-from dilconv._runtime.options import Options, State
+from dilconv._runtime.options import Options
+
+
+class State(NamedTuple):
+    """Part of a pickled `dilconv.options`."""
+
+    algorithm: str | None
+    winograd: bool
+    vendor: bool
+    autotune: bool | None
+    isa: str
+    variant: str | None
+    dot_products: bool
 
 
 class Shortcut:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dilconv._ops import stock
 from dilconv._ops.arguments import ArgumentError, per_axis, require_tensor
 from dilconv._ops.conv import activations, ops
 from dilconv._ops.descriptor import Padding, PerAxis, parse_geometry
@@ -19,7 +20,11 @@ def _convolve(
     if bias is not None:
         require_tensor("bias", bias)
     if input.dim() == ndims + 1:
-        return call(op, input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
+        return _convolve(op, ndims, input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
+    if stock.comes_first(input, raced=True):
+        result = stock.convolve(input, weight, bias, *geometry)
+        if result is not None:
+            return result
     return call(op, input, weight, bias, *geometry)
 
 

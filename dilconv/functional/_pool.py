@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dilconv._ops import stock
 from dilconv._ops.arguments import (
     ArgumentError,
     integer,
@@ -51,9 +52,12 @@ def _max_pool(
     ndims: int, input: Tensor, window: tuple[Any, ...], ceil_mode: bool, return_indices: bool
 ) -> Any:
     pool = *_arguments(ndims, input, *window), bool(ceil_mode)
-    if return_indices:
-        return call(ops.max_pool_with_indices, input, *pool)
-    return call(ops.max_pool, _autocast(ndims, input), *pool)
+    input = input if return_indices else _autocast(ndims, input)
+    if stock.comes_first(input):
+        result = stock.max_pool(input, *pool, return_indices)
+        if result is not None:
+            return result
+    return call(ops.max_pool_with_indices if return_indices else ops.max_pool, input, *pool)
 
 
 def _avg_pool(
@@ -67,7 +71,9 @@ def _avg_pool(
     pool = *_arguments(ndims, input, *window), bool(ceil_mode), bool(count_include_pad)
     if divisor_override is not None:
         divisor_override = integer("divisor_override", divisor_override)
-    return call(ops.avg_pool, _autocast(ndims, input), *pool, divisor_override)
+    args = _autocast(ndims, input), *pool, divisor_override
+    result = stock.avg_pool(*args) if stock.comes_first(input) else None
+    return call(ops.avg_pool, *args) if result is None else result
 
 
 @overridable

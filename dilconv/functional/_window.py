@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dilconv._ops import stock
 from dilconv._ops.arguments import ArgumentError, is_sequence, require_tensor
-from dilconv._ops.dispatch import call, overridable
-from dilconv._ops.window import composed, ops, problems, scans
+from dilconv._ops.dispatch import call, overridable, validate
+from dilconv._ops.layout import format_of
+from dilconv._ops.window import composed, ops, scans, vendor
 from dilconv._ops.window.geometry import bounded_integer, window_axes
+from dilconv._runtime.library import native
 
 Reducer = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -23,6 +26,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "and": (torch.bitwise_and, operator.and_),
     "or": (torch.bitwise_or, operator.or_),
 }
+_DTYPES = {name: [getattr(torch, d) for d in native.reducer_dtypes(name)] for name in _FUNCTIONS}
 # On integers these differ from the bitwise reducers.
 _BOOLEAN_FUNCTIONS = {"and": (torch.logical_and,), "or": (torch.logical_or,)}
 
@@ -37,7 +41,7 @@ def _native_name(reducer: Reducer, dtype: torch.dtype) -> str | None:
         for function in functions + (
             _BOOLEAN_FUNCTIONS.get(name, ()) if dtype == torch.bool else ()
         ):
-            if reducer is function and dtype in problems.DTYPES[name]:
+            if reducer is function and dtype in _DTYPES[name]:
                 return name
     return None
 
@@ -72,7 +76,7 @@ def _initial_value(init: Any, operand: Tensor) -> Tensor:
         if dtype != torch.bool:
             limits = torch.finfo(dtype) if inexact else torch.iinfo(dtype)
         raise ArgumentError(
-            f"init is {init}, which {problems.dtype_name(dtype)} cannot hold: it takes "
+            f"init is {init}, which {str(dtype).removeprefix('torch.')} cannot hold: it takes "
             f"{'values' if inexact else 'integers'} from {limits.min if limits else 0} to "
             f"{limits.max if limits else 1}"
         )
@@ -138,8 +142,6 @@ def reduce_window(
     """
     require_tensor("operand", operand)
     rank, name = operand.dim(), _native_name(reducer, operand.dtype)
-    if name is not None:
-        problems.require_reducer(name, operand.dtype)
     window: Any = (
         _factors("window_dimensions", window_dimensions, rank),
         _factors("window_strides", window_strides, rank),
@@ -151,13 +153,19 @@ def reduce_window(
     if name is not None:
         return call(ops.reduce_window, operand, start, name, *window)
     assert callable(reducer)
+    stand_in = torch.empty(operand.shape, device="meta")  # any dtype may be composed
+    validate(ops.reduce_window, stand_in, stand_in.new_empty(()), "sum", *window)
     return composed.reduce_values(operand, start, window_axes(operand.shape, *window), reducer)
 
 
 def _scan(reducer: str, input: Tensor, dim: int, exclusive: bool, reverse: bool) -> Tensor:
     require_tensor("input", input)
     dim = bounded_integer("dim", dim)
-    return call(scans.scan, input, dim, reducer, bool(exclusive), bool(reverse))
+    args = input, dim, reducer, bool(exclusive), bool(reverse)
+    if stock.comes_first(input) and input.is_floating_point() and input.numel() > 0:
+        validate(scans.scan, *args)
+        return vendor.scan(*args).contiguous(memory_format=format_of(input))
+    return call(scans.scan, *args)
 
 
 @overridable

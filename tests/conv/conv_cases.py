@@ -3,16 +3,14 @@
 import contextlib
 import dataclasses
 import random
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import dilconv
-from dilconv import _cpu
-from dilconv._ops.conv import kernels
 from dilconv._ops.layout import dim_order
-from dilconv._runtime import planning as _planning
+from dilconv._runtime import planning
+from dilconv._runtime.library import native
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAYOUTS = ["first", "last"]
@@ -172,24 +170,16 @@ def machines(device, dtype):
     choices = (True, False) if dtype in (torch.bfloat16, torch.int8) else (True,)
     return [
         {"isa": isa, "dot_products": dot}
-        for isa in _cpu.available_isas()
+        for isa in native.available_isas()
         for dot in (choices if isa != "generic" else (True,))
     ]
 
 
-def _accepting_plans(compute):
+def offered_plans(compute):
     """Every variant of every algorithm that accepts the one convolution that `compute` runs."""
-    found = []
-    offers = _planning.offers
-
-    def list_only(device, planner, every_variant):
-        found.extend(offers(device, planner, every_variant=True))
-        raise StopIteration
-
-    kernels.cache.clear()
-    with mock.patch.object(_planning, "offers", list_only), contextlib.suppress(StopIteration):
+    with dilconv.options._override_state(dry_run=True), planning.recording() as choices:
         compute()
-    return [plan for plan in found if not plan.refusal]
+    return [plan for plan in choices[0].offers if not plan.refusal]
 
 
 def on_every_kernel(compute, device, dtype, *, only=None):
@@ -200,7 +190,7 @@ def on_every_kernel(compute, device, dtype, *, only=None):
     count = 0
     for machine in machines(device, dtype):
         with dilconv.options._override_state(**machine):
-            plans = _accepting_plans(compute)
+            plans = offered_plans(compute)
         assert "direct" in [plan.algorithm for plan in plans]
         for plan in plans:
             if only not in (None, plan.algorithm):

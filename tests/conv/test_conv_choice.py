@@ -1,41 +1,42 @@
-"""Options, the rules that choose an algorithm, the plan cache and the autotuner."""
-
-import types
+"""Options, the rules that choose an algorithm, and the cache of their choices."""
 
 import pytest
 import torch
 from conv_cases import Case
 
-from dilconv import _cpu, functional, options
-from dilconv._ops.conv import kernels, vendor
-from dilconv._runtime import autotune as _autotune
+from dilconv import functional, options
 from dilconv._runtime import planning as _planning
-from dilconv._runtime.options import Options
+from dilconv._runtime.library import native
 
-CPU = torch.device("cpu")
+FIELDS = "algorithm", "winograd", "vendor", "autotune", "isa"
 
 
-def test_the_environment_presets_options():
-    assert repr(Options({})) == (
-        "options(algorithm=None, winograd=True, vendor=True, autotune=None, "
-        f"isa={_cpu.available_isas()[-1]!r})"
-    )
-    values = {"ALGORITHM": "Direct", "WINOGRAD": "0", "VENDOR": "False", "AUTOTUNE": "on"}
-    preset = Options({f"DILCONV_{name}": v for name, v in {**values, "ISA": "GENERIC"}.items()})
-    assert preset._state[:5] == ("direct", False, False, True, "generic")
+def preset(monkeypatch, **values):
+    for field in FIELDS:
+        monkeypatch.setenv(f"DILCONV_{field.upper()}", values.get(field, ""))
+    state = native.Options()
+    return tuple(getattr(state, field) for field in FIELDS)
+
+
+def test_the_environment_presets_options(monkeypatch):
+    assert preset(monkeypatch) == (None, True, True, None, native.available_isas()[-1])
+    values = dict(zip(FIELDS, ("Direct", "0", " False ", "on", "GENERIC"), strict=True))
+    assert preset(monkeypatch, **values) == ("direct", False, False, True, "generic")
     with pytest.raises(ValueError, match="DILCONV_VENDOR must be true or false, got 'maybe'"):
-        Options({"DILCONV_VENDOR": "maybe"})
+        preset(monkeypatch, vendor="maybe")
 
 
 def test_overrides_nest_and_undo_only_themselves():
-    local = Options({})
-    with pytest.raises(KeyError), local.override(winograd=False, isa="generic"):
-        with local.override(winograd=True):
-            assert (local.winograd, local.isa) == (True, "generic")
-        assert not local.winograd
-        local.autotune = True
+    with pytest.raises(KeyError), options.override(winograd=False, isa="generic"):
+        with options.override(winograd=True):
+            assert (options.winograd, options.isa) == (True, "generic")
+        assert not options.winograd
+        options.autotune = True
         raise KeyError
-    assert local._state == Options({"DILCONV_AUTOTUNE": "1"})._state
+    assert repr(options) == (
+        "options(algorithm=None, winograd=True, vendor=False, autotune=True, "
+        f"isa={native.available_isas()[-1]!r})"
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,18 +44,18 @@ def test_overrides_nest_and_undo_only_themselves():
     [
         ({"winogard": False}, AttributeError, "no option 'winogard'"),
         ({"isa": "sse"}, ValueError, "options.isa must be one of"),
-        ({"isa": "avx2" if "neon" in _cpu.available_isas() else "neon"}, ValueError, "has only"),
+        ({"isa": "avx2" if "neon" in native.available_isas() else "neon"}, ValueError, "has only"),
         ({"algorithm": 3}, TypeError, "algorithm's name"),
         ({"winograd": None}, ValueError, "true or false"),
     ],
 )
 def test_a_bad_option_changes_nothing(bad, error, message):
-    local = Options({})
+    before = repr(options)
     with pytest.raises(error, match=message):
-        local.override(vendor=False, **bad)
+        options.override(autotune=False, **bad)
     with pytest.raises(error, match=message):
-        setattr(local, *bad.popitem())
-    assert local._state == Options({})._state
+        setattr(options, *next(iter(bad.items())))
+    assert repr(options) == before
 
 
 def chosen(compute):
@@ -88,16 +89,13 @@ def test_a_forced_algorithm_runs_every_pass(device):
     assert [(choice.op, choice.algorithm) for choice in choices] == [(op, "direct") for op in ops]
 
 
-@pytest.mark.skipif("avx512" not in _cpu.available_isas(), reason="AMX implies AVX-512")
+@pytest.mark.skipif("avx512" not in native.available_isas(), reason="AMX implies AVX-512")
 @pytest.mark.parametrize("amx", [False, True])
-def test_on_cpu_only_half_types_with_amx_go_to_vendor(amx, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    monkeypatch.setattr(kernels, "cache", _planning.PlanCache())
-
+def test_on_cpu_only_half_types_with_amx_go_to_vendor(amx):
     def vendor_passes(dtype, dilation, **more):
         case = Case(4, 4, (8, 8), dilation=dilation)
         passes = case.passes(*case.tensors(dtype=dtype))
-        with options.override(vendor=True, **more):
+        with options._override_state(vendor=True, amx_dtypes=["bfloat16"] * amx, **more):
             return [name for name, run in passes.items() if chosen(run).algorithm == "vendor"]
 
     assert vendor_passes(torch.bfloat16, 1) == ["forward", "input_grad", "weight_grad"] * amx
@@ -106,12 +104,13 @@ def test_on_cpu_only_half_types_with_amx_go_to_vendor(amx, monkeypatch):
     assert vendor_passes(torch.float32, 1) == []
 
 
-def test_the_cache_is_bounded():
-    cache = _planning.PlanCache(capacity=3)
-    for key in range(10):
-        cache.put(key, str(key))
-    assert [cache.get(key) for key in range(6, 10)] == [None, "7", "8", "9"]
-    assert len(cache) == 3
+def test_the_cache_is_bounded(request):
+    native.reset_jobs(capacity=3)
+    request.addfinalizer(native.reset_jobs)
+    for length in (*range(3, 10), 3):
+        output = functional.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 3))
+        assert output.tolist() == [[[3] * (length - 2)]]
+    assert native.remembered_jobs() == 3
 
 
 def test_problems_that_differ_never_share_an_entry(device):
@@ -141,115 +140,11 @@ def test_problems_that_differ_never_share_an_entry(device):
         {"override": {"autotune": True}},
         {"override": {"algorithm": "direct"}},
     ]
-    kernels.cache.clear()
+    native.reset_jobs()
     for count, change in enumerate(changes, 1):
         run(**change)
         run(**change)
-        assert len(kernels.cache) == count, change
-
-
-class Race:
-    """Imaginary algorithms on an injected clock. `vendor` takes 4 seconds."""
-
-    def __init__(self, monkeypatch, **seconds):
-        self.seconds = {"vendor": 4.0, **seconds}
-        self.costs = dict.fromkeys(seconds, 1.0)
-        self.results = {}
-        self.now = 0.0
-        self.calls = []
-        monkeypatch.setattr(_autotune, "read_clock", lambda device: self.now)
-
-    def plans(self, library, settings):
-        return [
-            types.SimpleNamespace(algorithm=name, variant="", refusal="", cost=cost)
-            for name, cost in self.costs.items()
-        ]
-
-    def trial(self, plan):
-        name = plan.algorithm if plan else "vendor"
-        self.calls.append(name)
-        self.now += self.seconds[name]
-        result = self.results.get(name, torch.ones(4))
-        if isinstance(result, Exception):
-            raise result
-        return result
-
-    def choose(self, place="last", autotune=True, **more):
-        with options.override(vendor=True, autotune=autotune, **more):
-            return _planning.choose(
-                "forward", "x", CPU, self.plans, vendor=place, forcible=True, trial=self.trial
-            )
-
-
-def test_the_fastest_wins_within_the_budget(monkeypatch):
-    race = Race(monkeypatch, direct=3.0, close=1.1, best=1.0)
-    choice = race.choose()
-    assert choice.algorithm == "best"
-    assert choice.timings == pytest.approx({"direct": 3.0, "close": 1.1, "best": 1.0})
-    assert race.now <= 20
-    assert race.calls.count("best") > race.calls.count("direct") == 2
-
-
-def test_vendor_races_where_it_comes_first(monkeypatch):
-    assert Race(monkeypatch, direct=5.0).choose("first").algorithm == "vendor"
-    assert Race(monkeypatch, direct=3.0).choose("first").algorithm == "direct"
-
-
-@pytest.mark.parametrize("wrong", [1.1, float("nan")])
-@pytest.mark.parametrize(("place", "reference"), [("first", "vendor"), ("last", "direct")])
-def test_a_wrong_candidate_is_dropped_with_a_warning(place, reference, wrong, monkeypatch):
-    race = Race(monkeypatch, quick=1.0, direct=3.0)
-    race.results["quick"] = torch.tensor([1, 1, 1, wrong])
-    with pytest.warns(UserWarning, match=f"drops quick .* disagrees with {reference}"):
-        choice = race.choose(place)
-    assert choice.algorithm == "direct"
-    assert "disagrees" in choice.refusals["quick"]
-
-
-def test_candidates_that_do_not_fit_or_cannot_win_are_skipped(monkeypatch):
-    race = Race(monkeypatch, direct=3.0, hungry=1.0, hopeless=1.0)
-    race.results["hungry"], race.costs["hopeless"] = torch.OutOfMemoryError(), 100.0
-    choice = race.choose()
-    assert list(choice.timings) == ["direct"]
-    assert "does not fit" in choice.refusals["hungry"]
-    assert "hopeless" not in race.calls
-
-
-def test_rules_choose_when_timing_is_not_allowed(monkeypatch):
-    race = Race(monkeypatch, direct=1.0, cheap=2.0)
-    race.costs["cheap"] = 0.5
-    assert race.choose(autotune=None).algorithm == "cheap"
-    assert race.choose("first", autotune=False).algorithm == "vendor"
-    assert race.choose(algorithm="direct").algorithm == "direct"
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-        assert race.choose().algorithm == "cheap"
-    monkeypatch.setattr(_planning, "may_remember", lambda device: False)  # as in graph capture
-    assert race.choose().algorithm == "cheap"
-    assert not race.calls
-
-
-@pytest.mark.parametrize("benchmark", [False, True])
-def test_cuda_follows_cudnn_benchmark(benchmark):
-    with torch.backends.cudnn.flags(benchmark=benchmark):
-        assert _autotune.is_wanted(torch.device("cuda")) == benchmark
-        assert not _autotune.is_wanted(CPU)
-
-
-def test_real_kernels_are_timed_once(device, monkeypatch):
-    ticks = []
-    monkeypatch.setattr(_autotune, "read_clock", lambda device: ticks.append(0) or len(ticks))
-    monkeypatch.setattr(kernels, "cache", _planning.PlanCache())
-    monkeypatch.setattr(vendor, "comes_first", lambda problem: True)
-    case = Case(16, 16, (12, 12), dilation=2)
-    tensors = case.tensors(device)
-    expected = case.stock_passes(*tensors)
-    for name, compute in case.passes(*tensors).items():
-        with options.override(autotune=True, vendor=True):
-            assert len(chosen(compute).timings) > 1
-            count = len(ticks)
-            torch.testing.assert_close(compute().cpu().double(), expected[name], rtol=0, atol=1e-3)
-        assert len(ticks) == count
+        assert native.remembered_jobs() == count, change
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

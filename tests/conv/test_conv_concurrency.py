@@ -6,12 +6,12 @@ import pytest
 import torch
 from conv_cases import Case, random_case
 
-from dilconv._ops.conv import kernels
-from dilconv._runtime import planning as _planning
+from dilconv._runtime.library import native
 
 
-def test_threads_share_plans_and_a_small_cache(device, monkeypatch):
-    monkeypatch.setattr(kernels, "cache", _planning.PlanCache(capacity=8))
+def test_threads_share_plans_and_a_small_cache(device, request):
+    native.reset_jobs(capacity=8)
+    request.addfinalizer(native.reset_jobs)
     cases = [*map(random_case, range(5)), Case(32, 32, (20, 20), dilation=2)]
     problems = [(case, case.tensors(device, torch.float64)) for case in cases]
 

@@ -3,9 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_cases import LAYOUTS, Case, limit, on_every_kernel, relative_error, small_integers
-
-from dilconv._runtime import planning as _planning
+from conv_cases import (
+    LAYOUTS,
+    Case,
+    limit,
+    offered_plans,
+    on_every_kernel,
+    relative_error,
+    small_integers,
+)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -20,17 +26,16 @@ from dilconv._runtime import planning as _planning
     ],
     ids=str,
 )
-def test_workspace_is_bounded(case, layout, monkeypatch):
+def test_workspace_is_bounded(case, layout):
     """Only plans, so the tensors' pages are never touched."""
-    plans = []
-    monkeypatch.setattr(_planning, "run", lambda plan, *_: plans.append(plan))
-    monkeypatch.setattr(_planning, "allocate", lambda *_: torch.empty(1))
     tensors = [
         torch.empty_strided(t.shape, t.stride())
         for t in case.tensors("meta", layout=layout, fill=meta)
     ]
-    for compute in case.passes(*tensors).values():
-        compute()
+    plans = [
+        min(offered_plans(compute), key=lambda plan: plan.cost)
+        for compute in case.passes(*tensors).values()
+    ]
     assert max(plan.workspace for plan in plans) <= 2**27 + 8 * tensors[1].nbytes
 
 

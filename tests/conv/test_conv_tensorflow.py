@@ -103,12 +103,13 @@ def test_vect_c_puts_each_channel_in_its_place():
     assert torch.equal(tf.from_vect_c(packed), tensor)
 
 
-def test_nhwc_tensors_reach_the_kernel_uncopied(monkeypatch):
-    seen = []
-    monkeypatch.setattr(_planning, "run", lambda plan, device, addresses: seen.extend(addresses))
+def test_nhwc_tensors_reach_the_kernel_uncopied():
     tensors = torch.randn(1, 5, 5, 3), torch.randn(3, 3, 3, 2)
-    output = tf.conv2d(*tensors, 1, "SAME")
-    assert seen[:3] == [tensor.data_ptr() for tensor in (*tensors, output)]
+    with _planning.recording() as choices, torch.profiler.profile() as profile:
+        output = tf.conv2d(*tensors, 1, "SAME")
+    assert [choice.copied for choice in choices] == [[]]
+    assert "aten::copy_" not in [event.name for event in profile.events()]
+    assert output.is_contiguous()
 
 
 def conv(input=(1, 5, 5, 4), filters=(3, 3, 4, 4), strides=1, padding="VALID", **more):

@@ -7,30 +7,33 @@ import pytest
 import torch
 
 import dilconv
-from dilconv import _cpu
 from dilconv._cli import main, networks
-from dilconv._runtime import planning as _planning
+from dilconv._runtime.library import native
 
 
 def test_info():
     command = [sys.executable, "-m", "dilconv", "info"]
     text = subprocess.check_output(command, text=True, cwd=Path(dilconv.__file__).parents[1])
-    for fact in (dilconv.__version__, torch.__version__, *_cpu.available_isas(), "threads", "CUDA"):
+    for fact in (
+        dilconv.__version__,
+        torch.__version__,
+        *native.available_isas(),
+        "threads",
+        "CUDA",
+    ):
         assert fact in text
 
 
 def test_check_passes_on_every_instruction_set(capsys):
     assert main(["check"]) == 0
     passed = re.findall(r"cpu (\w+): (\d+) of \2 checks passed", capsys.readouterr().out)
-    assert [isa for isa, _ in passed] == _cpu.available_isas()
+    assert [isa for isa, _ in passed] == native.available_isas()
 
 
 def test_check_notices_kernels_that_write_nothing(capsys, monkeypatch):
-    allocate = _planning.allocate
-    monkeypatch.setattr(_planning, "allocate", lambda *a: allocate(*a).zero_())
-    monkeypatch.setattr(_planning, "run", lambda *_: None)
-    monkeypatch.setattr(_cpu, "available_isas", lambda: ["generic"])
-    assert main(["check"]) == 1
+    monkeypatch.setattr(native, "available_isas", lambda: ["generic"])
+    with dilconv.options._override_state(dry_run=True):
+        assert main(["check"]) == 1
     assert "cpu generic: 0 of" in capsys.readouterr().out
 
 

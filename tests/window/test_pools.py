@@ -11,7 +11,6 @@ from window_reference import assert_equal, channels_last
 
 import dilconv
 from dilconv import functional as F
-from dilconv._ops.window import problems, vendor
 from dilconv._runtime import planning as _planning
 
 POOLS = [f"{kind}_pool{ndims}d" for kind in ("max", "avg") for ndims in (1, 2, 3)]
@@ -164,13 +163,6 @@ def test_vendor_matches(name, padding, device, request):
         actual = run(getattr(F, name), x, 3, 2, padding, ceil_mode=True, **extra)
     torch.testing.assert_close(actual, expected)
     assert {choice.algorithm for choice in choices} == {"vendor"}
-
-
-def test_stock_pool_serves_only_what_it_can_express():
-    x = torch.ones(1, 8)
-    for pad, dilation, served in [(1, 1, True), (2, 1, False), (0, 2, False)]:
-        problem = problems.max_pool(x, [3], [1], [pad], [dilation], False)
-        assert (vendor.stock_pool(problem, x, False) is not None) == served
 
 
 @pytest.mark.parametrize("name", POOLS)

@@ -207,16 +207,13 @@ def test_many_tiles_and_threads(layout, reducer, device, isa):
     assert actual.stride() == layout(operand).stride()
 
 
-def test_channels_last_runs_without_a_copy(device, monkeypatch):
-    operand, addresses, run = (
-        channels_last(torch.randn(2, 3, 8, 8, device=device)),
-        [],
-        _planning.run,
-    )
-    monkeypatch.setattr(_planning, "run", lambda *args: addresses.append(args[2][0]) or run(*args))
-    for needs_grad in (False, True):
-        reduce_window(operand.requires_grad_(needs_grad), 0, "max", [1, 1, 3, 3])
-    assert addresses == [operand.data_ptr()] * 2
+def test_channels_last_runs_without_a_copy(device):
+    operand = channels_last(torch.randn(2, 3, 8, 8, device=device))
+    with _planning.recording() as choices:
+        for needs_grad in (False, True):
+            reduce_window(operand.requires_grad_(needs_grad), 0, "max", [1, 1, 3, 3])
+        reduce_window(operand[:, :, ::2], 0, "max", [1, 1, 3, 3])
+    assert [choice.copied for choice in choices] == [[], [], ["operand"]]
 
 
 def test_any_spelling_and_strides(device):

@@ -14,12 +14,15 @@ from torch import Tensor
 
 from dilconv._ops import dispatch
 from dilconv._ops.conv import activations, ops
-from dilconv._ops.conv.problems import accumulator
 from dilconv._ops.dispatch import call
 from dilconv._ops.layout import dim_order, per_channel
 
 Tensors = Sequence[Any]  # each a Tensor or None
 _INPUT, _WEIGHT, _OUTPUT = range(3)
+
+
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def _total(*terms: Tensor | None) -> Any:
@@ -34,6 +37,30 @@ def _channel_sum(grad: Tensor) -> Tensor:
 def _layout_of(tensor: Tensor) -> tuple:
     """The last two arguments of a gradient op, for a result laid out like `tensor`."""
     return tensor.shape, dim_order(tensor)
+
+
+def _absent_layout(input: Tensor, weight: Tensor, keeps_input: bool, keeps_weight: bool) -> tuple:
+    """The shape and then the dim order of the operand that is not saved, if just one is."""
+    if keeps_input == keeps_weight:
+        return ()
+    absent = weight if keeps_input else input
+    return *absent.shape, *dim_order(absent)
+
+
+def _layout_for(ctx: Any, operand: Tensor | None) -> tuple:
+    if operand is not None:
+        return _layout_of(operand)
+    return ctx.absent[: len(ctx.absent) // 2], ctx.absent[len(ctx.absent) // 2 :]
+
+
+def _is_one_call(grad: Tensor) -> bool:
+    """Whether `ops.conv_backward` serves. Graphs get one op a gradient, so that dead ones drop."""
+    return (
+        type(grad) is Tensor
+        and grad.is_floating_point()
+        and grad.numel() > 0
+        and dispatch.is_first_order()
+    )
 
 
 def _pass(written: int, operands: dict[int, Tensor], geometry: Sequence, layout: tuple) -> Tensor:
@@ -60,21 +87,26 @@ def _spread(tangent: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
 
 def _register_pass(op: dispatch.Op, roles: tuple[int, int], written: int, *, biased: bool) -> None:
     """`roles` are those of the op's first two arguments."""
+    transposed = op is ops.conv_transpose
 
     def save(ctx: Any, output: Tensor, first: Tensor, second: Tensor, *rest: Any) -> None:
         needs = ctx.needs_input_grad
         ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
         ctx.save_for_forward(first, second)
         ctx.rest = rest[1:] if biased else rest
-        ctx.layouts = [_layout_of(t) if needs[i] else None for i, t in enumerate((first, second))]
+        ctx.absent = _absent_layout(first, second, needs[1], needs[0])
         ctx.shapes = first.shape, output.shape
 
     def backward(ctx: Any, saved: Tensors, wanted: Sequence[bool], grad: Tensor) -> Tensors:
         geometry = ctx.rest[:5]
         # Output padding of a whole stride or more makes room for cells that the input never had.
         overhang = [0]
-        if op is ops.conv_transpose:
+        if transposed:
             overhang = [extra // s for extra, s in zip(ctx.rest[5], geometry[0], strict=True)]
+        if biased and not any(overhang) and _is_one_call(grad):
+            mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
+            rest = *geometry, transposed, "none", 0.0, mask, ctx.absent
+            return call(ops.conv_backward, grad, *saved, None, *rest)[:3]
         grads: list[Tensor | None] = [None, None]
         for this, other in ((0, 1), (1, 0)):
             if not wanted[this]:
@@ -83,7 +115,7 @@ def _register_pass(op: dispatch.Op, roles: tuple[int, int], written: int, *, bia
             if any(overhang) and other == 0:
                 operand = F.pad(operand, [n for cells in overhang[::-1] for n in (0, cells)])
             operands = {roles[other]: operand, written: grad}
-            result = _pass(roles[this], operands, geometry, ctx.layouts[this])
+            result = _pass(roles[this], operands, geometry, _layout_for(ctx, saved[this]))
             if any(overhang) and this == 0:
                 result = result[tuple(map(slice, ctx.shapes[0]))]
             grads[this] = result
@@ -142,11 +174,12 @@ def _save_fused(ctx: Any, outputs: Tensors, *args: Any) -> None:
     elif ctx.activation != "none":
         activated = outputs[0]
     needs = ctx.needs_input_grad
-    ctx.layouts = _layout_of(input), _layout_of(weight)
+    keeps_input, keeps_weight = needs[1] or needs[4], needs[0] or needs[4]
+    ctx.absent = _absent_layout(input, weight, keeps_input, keeps_weight)
     ctx.save_for_backward(
         activated,
-        input if needs[1] or needs[4] else None,
-        weight if needs[0] or needs[4] else None,
+        input if keeps_input else None,
+        weight if keeps_weight else None,
         side if needs[5] else None,
         conv_scales,
         side_scales,
@@ -160,6 +193,15 @@ def _fused_backward(
     activated, input, weight, side, conv_scales, side_scales = saved
     grads: list[Tensor | None] = [None] * 6
     kept_grad = kept_grad if ctx.kept else None
+    unscaled = conv_scales is None and side_scales is None and ctx.conv_scale == 1
+    if unscaled and kept_grad is None and grad is not None and _is_one_call(grad):
+        through_side = wanted[3] and activated is not None
+        mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2] + 8 * through_side
+        rest = *ctx.geometry, False, ctx.activation, ctx.slope, mask, ctx.absent
+        grads[:4] = call(ops.conv_backward, grad, input, weight, activated, *rest)
+        if wanted[3]:
+            grads[3] = _scaled(grads[3] if through_side else grad, None, ctx.side_scale)
+        return grads
     if grad is not None and activated is not None:
         with_bias = wanted[2] and kept_grad is None
         grad, sums = call(ops.epilogue_grad, grad, activated, ctx.activation, ctx.slope, with_bias)
@@ -172,14 +214,16 @@ def _fused_backward(
     # The scale moves onto the weight, which is small, and the unscaled convolution is never needed.
     if wanted[0]:
         operands = {_OUTPUT: grad, _WEIGHT: _scaled(weight, conv_scales, ctx.conv_scale, axis=0)}
-        grads[0] = _pass(_INPUT, operands, ctx.geometry, ctx.layouts[0])
-    wide = accumulator(grad.dtype)
+        grads[0] = _pass(_INPUT, operands, ctx.geometry, _layout_for(ctx, input))
+    wide = _accumulator(grad.dtype)
     if wanted[1] or wanted[4]:
-        unscaled = _pass(_WEIGHT, {_INPUT: input, _OUTPUT: grad}, ctx.geometry, ctx.layouts[1])
+        plain = _pass(
+            _WEIGHT, {_INPUT: input, _OUTPUT: grad}, ctx.geometry, _layout_for(ctx, weight)
+        )
         if wanted[1]:
-            grads[1] = _scaled(unscaled, conv_scales, ctx.conv_scale, axis=0)
+            grads[1] = _scaled(plain, conv_scales, ctx.conv_scale, axis=0)
         if wanted[4]:
-            grads[4] = (unscaled.to(wide) * weight).sum(list(range(conv_scales.dim(), grad.dim())))
+            grads[4] = (plain.to(wide) * weight).sum(list(range(conv_scales.dim(), grad.dim())))
     if wanted[3]:
         grads[3] = _scaled(grad, side_scales, ctx.side_scale)
     if wanted[5] and side is not None:
@@ -267,7 +311,7 @@ def _epilogue_grad_tangent(
         _through_curvature(ctx, d_activated, grad, activated),
     )
     result = torch.zeros_like(grad) if result is None else result
-    sums = _channel_sum(result) if ctx.summed else grad.new_zeros(0, dtype=accumulator(grad.dtype))
+    sums = _channel_sum(result) if ctx.summed else grad.new_zeros(0, dtype=_accumulator(grad.dtype))
     return grad.new_zeros(0) if activated is None else result, sums
 
 

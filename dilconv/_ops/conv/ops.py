@@ -1,108 +1,87 @@
-"""The schemas of the convolution ops, with their fake kernels, autocast and FLOP counts.
-
-Saved programs name these schemas, so each may only gain trailing arguments with defaults.
-"""
+"""The convolution ops, with autocast and FLOP counts. Their schemas are in csrc/torch/op.cpp."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from dilconv._ops import dispatch
-from dilconv._ops.conv import kernels, problems
+from dilconv._ops.conv import vendor
+from dilconv._ops.layout import dim_order
 
-_GEOMETRY = "int[] stride, int[] padding, int[] dilation, int groups, str padding_rule"
+
+def _flops(output: Tensor, weight_shape: Sequence[int]) -> int:
+    """Of any pass, with `output` named from the forward convolution's side."""
+    return 2 * output.numel() * math.prod(weight_shape[1:])
 
 
-def _define(
-    schema: str,
-    describe: Callable[..., problems.Problem],
-    slots: Sequence[int | None],
-    *,
-    autocast: int,
-    fused: bool = False,
-) -> dispatch.Op:
-    """`slots` locates a native plan's buffers among the arguments. See `kernels.Launch`."""
+def _adopt(name: str, count: Callable[..., int], *, autocast: int) -> dispatch.Op:
+    """`count` takes the first result and the arguments, and gives the FLOPs."""
 
-    def fake(*args: Any) -> Any:
-        problem = describe(*args)
-        result = torch.empty_permuted(
-            problem.result_shape, problem.result_order, dtype=problem.dtype, device=problem.device
-        )
-        if problem.epilogue is None:
-            return result
-        kept = problem.epilogue.keeps_preactivation
-        return result, torch.empty_like(result) if kept else result.new_empty(0)
+    def formula(*args: Any, out_val: Any = None, **_: Any) -> int:
+        return count(out_val if isinstance(out_val, Tensor) else out_val[0], *args)
 
-    def count_flops(*args: Any, out_val: Any = None) -> int:
-        problem = describe(*args)
-        return 2 * math.prod(problem.output_shape) * math.prod(problem.weight_shape[1:])
-
-    op = dispatch.define(schema, kernels.conv_kernel(describe, slots, fused=fused), fake)
+    op = dispatch.adopt(name, getattr(vendor, name))
     dispatch.register_autocast(op, autocast)
-    register_flop_formula(op.overloadpacket, get_raw=True)(count_flops)
+    register_flop_formula(op.overloadpacket, get_raw=True)(formula)
     return op
 
 
-conv = _define(
-    f"conv(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}) -> Tensor",
-    problems.describe_conv,
-    (0, 1, None, 2),
-    autocast=3,
-)
-conv_transpose = _define(
-    f"conv_transpose(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, "
-    "int[] output_padding) -> Tensor",
-    problems.describe_conv,
-    (None, 1, 0, 2),
-    autocast=3,
-)
-# The gradients take the result's size, and its axes in memory from outermost to innermost.
-conv_input_grad = _define(
-    f"conv_input_grad(Tensor grad_output, Tensor weight, {_GEOMETRY}, "
-    "SymInt[] input_size, int[] dim_order) -> Tensor",
-    problems.describe_input_grad,
-    (None, 1, 0),
-    autocast=0,
-)
-conv_weight_grad = _define(
-    f"conv_weight_grad(Tensor input, Tensor grad_output, {_GEOMETRY}, "
-    "SymInt[] weight_size, int[] dim_order) -> Tensor",
-    problems.describe_weight_grad,
-    (0, None, 1),
-    autocast=0,
-)
-# A scale's tensor replaces its number. The second result is the activation's argument, or empty.
-conv_bias_activation = _define(
-    "conv_bias_activation(Tensor input, Tensor weight, Tensor? bias, Tensor? side_input, "
-    f"Tensor? conv_scale_tensor, Tensor? side_scale_tensor, {_GEOMETRY}, str activation, "
-    "float negative_slope, float conv_scale, float side_scale, bool vect_c, "
-    "bool keep_preactivation) -> (Tensor, Tensor)",
-    problems.describe_fused,
-    (0, 1, None, 2, 3, 4, 5),
-    autocast=4,
-    fused=True,
-)
+def _of_result(result: Tensor, _: Tensor, weight: Tensor, *rest: Any) -> int:
+    return _flops(result, weight.shape)
 
 
-def _fake_epilogue_grad(
-    grad: Tensor, saved: Tensor | None, activation: str, negative_slope: float, bias_grad: bool
-) -> tuple[Tensor, Tensor]:
-    order = problems.describe_epilogue_grad(grad, saved, activation)
-    sums = grad.new_empty(grad.shape[1] if bias_grad else 0, dtype=problems.accumulator(grad.dtype))
-    if saved is None:
-        return grad.new_empty(0), sums
-    return torch.empty_permuted(grad.shape, order, dtype=grad.dtype, device=grad.device), sums
+def _of_first(_: Tensor, first: Tensor, weight: Tensor, *rest: Any) -> int:
+    return _flops(first, weight.shape)
 
 
-# The gradient of the activation's argument, and its sum per channel. The first is empty without
-# an activation, since it would be `grad` itself; the second is empty without `bias_grad`.
-epilogue_grad = dispatch.define(
-    "epilogue_grad(Tensor grad, Tensor? saved, str activation, float negative_slope, "
-    "bool bias_grad) -> (Tensor, Tensor)",
-    kernels.epilogue_grad,
-    _fake_epilogue_grad,
-)
+def _of_weight_grad(result: Tensor, _: Tensor, grad: Tensor, *rest: Any) -> int:
+    return _flops(grad, result.shape)
+
+
+def _of_chain(result: Tensor, *args: Any) -> int:
+    transposed = args[12]
+    return (_of_first if transposed else _of_result)(result, *args)
+
+
+conv = _adopt("conv", _of_result, autocast=3)
+conv_transpose = _adopt("conv_transpose", _of_first, autocast=3)
+conv_input_grad = _adopt("conv_input_grad", _of_first, autocast=0)
+conv_weight_grad = _adopt("conv_weight_grad", _of_weight_grad, autocast=0)
+conv_bias_activation = _adopt("conv_bias_activation", _of_result, autocast=4)
+conv_chain = _adopt("conv_chain", _of_chain, autocast=0)
+epilogue_grad = dispatch.adopt("epilogue_grad", vendor.epilogue_grad)
+
+
+def _fake_backward(grad: Tensor, input: Any, weight: Any, saved: Any, *rest: Any) -> tuple:
+    *geometry, transposed, activation, slope, wanted, absent = rest
+    layouts = [
+        (absent[: grad.dim()], absent[grad.dim() :]) if t is None else (t.shape, dim_order(t))
+        for t in (input, weight)
+    ]
+    results: list[Tensor | None] = [None, None]
+    argument_grad, sums = epilogue_grad(grad, saved, activation, slope, True)
+    grad = grad if saved is None else argument_grad
+    if wanted & 1 and transposed:
+        results[0] = conv(grad, weight, None, *geometry)
+    elif wanted & 1:
+        results[0] = conv_input_grad(grad, weight, *geometry, *layouts[0])
+    if wanted & 2:
+        operands = (grad, input) if transposed else (input, grad)
+        results[1] = conv_weight_grad(*operands, *geometry, *layouts[1])
+    return *results, sums if wanted & 4 else None, grad if wanted & 8 else None
+
+
+# See csrc/torch/conv_backward.h. It has no derivatives of its own.
+conv_backward = dispatch.adopt_composite("conv_backward", _fake_backward)
+
+
+@register_flop_formula(conv_backward.overloadpacket, get_raw=True)
+def _backward_flops(grad: Tensor, input: Any, weight: Any, *rest: Any, out_val: Any) -> int:
+    transposed = rest[6]
+    input_grad, weight_grad = out_val[:2]
+    output = grad if not transposed else input_grad if input is None else input
+    kernel = weight_grad if weight is None else weight
+    return sum(_flops(output, kernel.shape) for g in (input_grad, weight_grad) if g is not None)

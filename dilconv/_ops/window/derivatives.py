@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops.dispatch import call, register_derivatives, wants_gradient
-from dilconv._ops.window import composed, ops, problems
+from dilconv._ops.dispatch import call, register_derivatives, validate, wants_gradient
+from dilconv._ops.layout import format_of
+from dilconv._ops.window import composed, ops
 from dilconv._ops.window.composed import Element, widen
 from dilconv._ops.window.geometry import Axis, pool_axes, window_arguments, window_axes
 
@@ -96,14 +97,12 @@ def _reduce_around(apply: Any, operand: Tensor, init: Tensor, reducer: str, *win
     """For reverse mode, every reducer but the sum runs in a form that saves what backward needs."""
     if reducer not in ("max", "min", "prod") or not wants_gradient((operand, init)):
         return apply(operand, init, reducer, *window)
-    problems.require_alike("init", init, (), operand.dtype, operand)
-    problem = problems.reduce_window(operand, reducer, *window)
-    axes = _windowed(problem.axes, operand.dim())
+    validate(ops.reduce_window, operand, init, reducer, *window)
+    axes = _windowed(window_axes(operand.shape, *window), operand.dim())
     if reducer != "prod":
         return _locate(operand, init, reducer, axes)[0]
     product = composed.reduce_values(widen(operand), widen(init), axes, torch.mul)
-    layout = problems.memory_format(operand.dim(), problem.channels_last)
-    return product.to(operand.dtype).contiguous(memory_format=layout)
+    return product.to(operand.dtype).contiguous(memory_format=format_of(operand))
 
 
 def _reduce_save(
@@ -182,7 +181,8 @@ register_derivatives(
 
 def _average_save(ctx: Any, output: Tensor, input: Tensor, *pool: Any) -> None:
     ctx.pool = pool
-    ctx.input = input.shape[input.dim() - len(pool[0]) :], problems.prefers_channels_last(input)
+    channels_last = format_of(input) != torch.contiguous_format
+    ctx.input = input.shape[input.dim() - len(pool[0]) :], channels_last
 
 
 def _average_backward_save(ctx: Any, output: Tensor, grad: Tensor, *args: Any) -> None:

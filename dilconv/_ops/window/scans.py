@@ -11,68 +11,22 @@ from torch import Tensor
 
 from dilconv._ops import dispatch
 from dilconv._ops.dispatch import call
-from dilconv._ops.window import kernels, problems
+from dilconv._ops.window import vendor
 from dilconv._ops.window.composed import Element, shift, widen
-from dilconv._ops.window.ops import empty_result, mapped_first
+from dilconv._ops.window.ops import mapped_first
 
-
-def _axis(ndim: int, dim: int) -> int:
-    count = max(ndim, 1)
-    if not -count <= dim < count:
-        raise IndexError(f"dim must be from {-count} to {count - 1} for {ndim} axes, got {dim}")
-    return dim % count
-
-
-def _check_scan(input: Tensor, dim: int, reducer: str) -> int:
-    problems.require_reducer(reducer, input.dtype, ("sum", "prod"))
-    return _axis(input.dim(), dim)
-
-
-def _check_recurrence(factors: Tensor, terms: Tensor, dim: int) -> int:
-    problems.require_dtype("linear_recurrence", terms.dtype, problems.FLOATS + problems.COMPLEX)
-    problems.require_alike("factors", factors, terms.shape, terms.dtype, terms)
-    return _axis(terms.dim(), dim)
-
-
-def _scan(input: Tensor, dim: int, reducer: str, exclusive: bool, reverse: bool) -> Tensor:
-    return kernels.scan(reducer, input, None, _check_scan(input, dim, reducer), exclusive, reverse)
-
-
-def _fake_scan(input: Tensor, dim: int, reducer: str, *_: bool) -> Tensor:
-    _check_scan(input, dim, reducer)
-    return empty_result(input, input.shape, problems.prefers_channels_last(input))
-
-
-def _recurrence(factors: Tensor, terms: Tensor, dim: int, reverse: bool) -> Tensor:
-    dim = _check_recurrence(factors, terms, dim)
-    return kernels.scan("recurrence", terms, factors, dim, False, reverse)
-
-
-def _fake_recurrence(factors: Tensor, terms: Tensor, dim: int, _: bool) -> Tensor:
-    _check_recurrence(factors, terms, dim)
-    return empty_result(terms, terms.shape, problems.prefers_channels_last(terms))
-
-
-scan = dispatch.define(
-    "scan(Tensor input, int dim, str reducer, bool exclusive, bool reverse) -> Tensor",
-    _scan,
-    _fake_scan,
-)
-# result[i] = factors[i] * result[i - 1] + terms[i], from zero.
-linear_recurrence = dispatch.define(
-    "linear_recurrence(Tensor factors, Tensor terms, int dim, bool reverse) -> Tensor",
-    _recurrence,
-    _fake_recurrence,
-)
+scan = dispatch.adopt("scan", vendor.scan)
+linear_recurrence = dispatch.adopt("linear_recurrence", vendor.linear_recurrence)
 
 
 def _register_vmap(op: dispatch.Op, count: int) -> None:
     def rule(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
         tensors = mapped_first(info.batch_size, dims, args[:count])
         shape = tensors[0].shape
+        dispatch.validate(op, *[t.new_empty(shape[1:]) for t in tensors], *args[count:])
         if len(shape) == 1:
             tensors = [tensor[:, None] for tensor in tensors]
-        dim = _axis(len(shape) - 1, args[count]) + 1
+        dim = args[count] % (tensors[0].dim() - 1) + 1
         return op(*tensors, dim, *args[count + 1 :]).reshape(shape), 0
 
     dispatch.register_vmap(op, rule)

@@ -1,18 +1,18 @@
-"""The window ops over PyTorch's own kernels, for devices and dtypes that the libraries lack."""
+"""The `vendor` algorithm: each window op, with its own arguments, on PyTorch's kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dilconv._ops import stock
 from dilconv._ops.window import composed
 from dilconv._ops.window.composed import Element, shift, widen
-from dilconv._ops.window.geometry import Sizes
-from dilconv._ops.window.problems import FLOATS, Average, Reduction
+from dilconv._ops.window.geometry import Axis, Sizes, pool_axes, window_axes
 
-FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
     "max": torch.maximum,
@@ -22,87 +22,100 @@ FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def divisors(average: Average, device: torch.device) -> Tensor:
-    result = torch.full((), average.factor, device=device)
-    for dim in range(-len(average.counted), 0):
-        _, count = composed.reads(average.counted[dim], device)
-        result = result * composed.along(count.clamp(min=1), dim)
-    return result
+def _reduce(operand: Tensor, init: Tensor, reducer: str, axes: Sequence[Axis]) -> Tensor:
+    return composed.reduce_values(widen(operand), widen(init), axes, _REDUCERS[reducer])
 
 
-def _pool_identity(problem: Reduction, operand: Tensor) -> Tensor:
-    lowest = -math.inf if operand.is_floating_point() else torch.iinfo(operand.dtype).min
-    return operand.new_full((), lowest if problem.reducer == "max" else 0)
-
-
-def _locate(problem: Reduction, operand: Tensor, init: Tensor) -> Element:
-    beats = torch.gt if problem.reducer == "max" else torch.lt
+def _locate(operand: Tensor, init: Tensor, reducer: str, axes: Sequence[Axis]) -> Element:
+    beats = torch.gt if reducer == "max" else torch.lt
 
     def combine(a: Element, b: Element) -> Element:
         later = beats(b[0], a[0]) | b[0].isnan() | ((b[0] == a[0]) & (a[1] < 0))
         return torch.where(later, b[0], a[0]), torch.where(later, b[1], a[1])
 
-    sizes = [axis.input for axis in problem.axes]
+    sizes = [axis.input for axis in axes]
     cells = torch.arange(math.prod(sizes), device=operand.device).view(sizes).expand_as(operand)
-    return composed.reduce((operand, cells), (init, cells.new_full((), -1)), problem.axes, combine)
+    return composed.reduce((operand, cells), (init, cells.new_full((), -1)), axes, combine)
 
 
-def reduce(problem: Reduction, operand: Tensor, init: Tensor | None) -> Element:
-    if init is None:
-        init = _pool_identity(problem, operand)
-    if problem.with_indices:
-        return _locate(problem, operand, init)
-    values, average = widen(operand), problem.average
-    if average and average.side == "operand":
-        values = values / divisors(average, values.device)
-    values = composed.reduce_values(values, widen(init), problem.axes, FUNCTIONS[problem.reducer])
-    if average and average.side == "result":
-        values = values / divisors(average, values.device)
-    return (values.to(operand.dtype),)
+def reduce_window(operand: Tensor, init: Tensor, reducer: str, *window: Any) -> Tensor:
+    return _reduce(operand, init, reducer, window_axes(operand.shape, *window))
 
 
-def stock_pool(
-    problem: Reduction, input: Tensor, ceil_mode: bool, *divisor: Any
-) -> Callable[[Tensor], Element] | None:
-    """torch's own pool, where it takes the problem and means the same by it."""
-    axes, rank = problem.axes, len(problem.axes)
-    if input.dtype not in FLOATS or input.dim() - rank not in (1, 2) or input.numel() == 0:
-        return None
-    if any(a.dilation > 1 or 2 * a.pad > a.taps or a.input < a.taps for a in axes):
-        return None
-    window = [a.taps for a in axes], [a.stride for a in axes], [a.pad for a in axes]
-    if problem.with_indices:
-        pool = getattr(torch.nn.functional, f"max_pool{rank}d_with_indices")
-        return lambda tensor: pool(tensor, *window, 1, ceil_mode)
-    if not divisor:
-        pool = getattr(torch.nn.functional, f"max_pool{rank}d")
-        return lambda tensor: (pool(tensor, *window, 1, ceil_mode),)
-    if divisor[1] is not None:
-        return None
-    pool = getattr(torch.nn.functional, f"avg_pool{rank}d")
-    return lambda tensor: (pool(tensor, *window, ceil_mode, divisor[0]),)
+def reduce_window_with_indices(
+    operand: Tensor, init: Tensor, reducer: str, *window: Any
+) -> Element:
+    return _locate(operand, init, reducer, window_axes(operand.shape, *window))
 
 
-def scatter(input_size: Sizes, values: Tensor, indices: Tensor) -> Tensor:
+def _lowest(input: Tensor) -> Tensor:
+    lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
+    return input.new_full((), lowest)
+
+
+def max_pool(input: Tensor, *pool: Any) -> Tensor:
+    result = stock.max_pool(input, *pool, with_indices=False)  # type: ignore[misc]
+    if result is not None:
+        return result
+    return _reduce(input, _lowest(input), "max", pool_axes(input.shape, *pool))
+
+
+def max_pool_with_indices(input: Tensor, *pool: Any) -> Element:
+    result = stock.max_pool(input, *pool, with_indices=True)  # type: ignore[misc]
+    return result or _locate(input, _lowest(input), "max", pool_axes(input.shape, *pool))
+
+
+def _divisors(
+    axes: Sequence[Axis], include_pad: bool, override: int | None, device: torch.device
+) -> Tensor:
+    result = torch.full((), override or 1, device=device)
+    for dim in range(-len(axes), 0) if override is None else ():
+        axis = axes[dim]
+        if include_pad:
+            axis = axis._replace(input=axis.input + 2 * axis.pad, pad=0)
+        result = result * composed.along(composed.reads(axis, device)[1].clamp(min=1), dim)
+    return result
+
+
+def avg_pool(input: Tensor, *args: Any) -> Tensor:
+    result = stock.avg_pool(input, *args)
+    if result is not None:
+        return result
+    *pool, include_pad, override = args
+    axes = pool_axes(input.shape, *pool)
+    sums = _reduce(input, input.new_zeros(()), "sum", axes)
+    rounding = None if input.is_floating_point() else "trunc"
+    return sums.div(_divisors(axes, include_pad, override, input.device), rounding_mode=rounding)
+
+
+def avg_pool_backward(grad: Tensor, input_size: Sizes, channels_last: bool, *args: Any) -> Tensor:
+    *pool, include_pad, override = args
+    axes = pool_axes(input_size, *pool)
+    shares = widen(grad) / _divisors(axes, include_pad, override, grad.device)
+    return _reduce(shares, shares.new_zeros(()), "sum", [axis.transposed() for axis in axes])
+
+
+def window_scatter(values: Tensor, indices: Tensor, input_size: Sizes, *window: Any) -> Tensor:
     leading, cells = values.shape[: values.dim() - len(input_size)], math.prod(input_size)
     targets = indices.reshape(*leading, -1)
     targets = targets.where((targets >= 0) & (targets < cells), cells)
     terms = widen(values).reshape(*leading, -1)
     sums = terms.new_zeros(*leading, cells + 1).scatter_add_(-1, targets, terms)
-    return sums[..., :cells].reshape((*leading, *input_size)).to(values.dtype)
+    return sums[..., :cells].reshape((*leading, *input_size))
 
 
-def scan(
-    kind: str, dim: int, exclusive: bool, reverse: bool, terms: Tensor, factors: Tensor | None
-) -> Tensor:
-    totals = widen(terms.flip(dim) if reverse else terms)
-    if factors is None:
-        totals = (torch.cumsum if kind == "sum" else torch.cumprod)(totals, dim, dtype=totals.dtype)
-    else:
-        totals, scales, gap = totals.clone(), widen(factors.flip(dim) if reverse else factors), 1
-        while terms.dim() > 0 and gap < terms.shape[dim]:
-            totals = totals + scales * shift(totals, dim, 0, gap)
-            scales, gap = scales * shift(scales, dim, 1, gap), 2 * gap
+def scan(input: Tensor, dim: int, reducer: str, exclusive: bool, reverse: bool) -> Tensor:
+    terms = widen(input.flip(dim) if reverse else input)
+    totals = (torch.cumsum if reducer == "sum" else torch.cumprod)(terms, dim, dtype=terms.dtype)
     if exclusive:
-        totals = shift(totals, dim, int(kind == "prod"))
-    return (totals.flip(dim) if reverse else totals).to(terms.dtype)
+        totals = shift(totals, dim, int(reducer == "prod"))
+    return (totals.flip(dim) if reverse else totals).to(input.dtype)
+
+
+def linear_recurrence(factors: Tensor, terms: Tensor, dim: int, reverse: bool) -> Tensor:
+    totals, scales = (widen(t.flip(dim) if reverse else t) for t in (terms.clone(), factors))
+    gap = 1
+    while terms.dim() > 0 and gap < terms.shape[dim]:
+        totals = totals + scales * shift(totals, dim, 0, gap)
+        scales, gap = scales * shift(scales, dim, 1, gap), 2 * gap
+    return totals.flip(dim) if reverse else totals

@@ -1,0 +1,104 @@
+// dilconv._native: options, memory, and what tests and benchmarks ask of the executor.
+#include "core/validation/checks.h"
+#include "cpu/conv/backend.h"
+#include "cpu/runtime/arena.h"
+#include "cpu/runtime/isa.h"
+#include "torch/autotune.h"
+#include "torch/backend.h"
+#include "torch/bindings.h"
+#include "torch/executor.h"
+#include "torch/frozen_weights.h"
+#include "torch/options.h"
+
+namespace dilconv::bindings {
+namespace {
+
+using ops::Options;
+
+const std::string& name_of(Isa isa) { return ops::kIsaNames[static_cast<int>(isa)]; }
+
+void bind_options(py::module_& module) {
+  using CacheSizes = std::tuple<Index, Index, Index, int>;
+  py::class_<Options>(module, "Options", py::module_local())
+      .def(py::init(&ops::options_from_environment))
+      .def("parse", &Options::parse)
+      .def_readwrite("algorithm", &Options::algorithm)
+      .def_readwrite("winograd", &Options::winograd)
+      .def_readwrite("vendor", &Options::vendor)
+      .def_readwrite("autotune", &Options::autotune)
+      .def_property(
+          "isa", [](const Options& options) { return name_of(options.isa); },
+          [](Options& options, const std::string& name) { options.parse("isa", name, "isa"); })
+      .def_readwrite("amx_dtypes", &Options::amx_dtypes)
+      .def_readwrite("variant", &Options::variant)
+      .def_readwrite("dot_products", &Options::dot_products)
+      .def_property(
+          "caches",
+          [](const Options& options) {
+            const Caches& caches = options.caches;
+            return CacheSizes{caches.level1, caches.level2, caches.level3, caches.level3_cores};
+          },
+          [](Options& options, const CacheSizes& sizes) {
+            const auto [level1, level2, level3, cores] = sizes;
+            options.caches = {level1, level2, level3, cores};
+          })
+      .def_readwrite("libraries", &Options::libraries)
+      .def_readwrite("vendor_first", &Options::vendor_first)
+      .def_readwrite("poison", &Options::poison)
+      .def_readwrite("dry_run", &Options::dry_run);
+  module.def("current_options", [] { return Options(*ops::current_options()); });
+  module.def("set_options", &ops::set_options);
+  module.def("available_isas", [] {
+    Names names;
+    for (const Isa isa : cpu::available_isas()) names.push_back(name_of(isa));
+    return names;
+  });
+}
+
+void bind_memory(py::module_& module) {
+  module.def("release_workspaces", &cpu::release_workspaces);
+  module.def("workspace_bytes", &cpu::workspace_bytes);
+  module.def("forget_packed_weight", &ops::forget_packed_weight);
+  module.def("forget_packed_weights", &ops::forget_packed_weights);
+  module.def("packed_weight_bytes", &ops::packed_weight_bytes);
+  module.def("reset_jobs", &ops::set_job_capacity, py::arg("capacity") = ops::kJobCapacity);
+  module.def("remembered_jobs", &ops::remembered_jobs);
+}
+
+void bind_planning(py::module_& module) {
+  py::class_<Plan>(module, "Plan", py::module_local())
+      .def_readonly("algorithm", &Plan::algorithm)
+      .def_readonly("variant", &Plan::variant)
+      .def_readonly("refusal", &Plan::refusal)
+      .def_readonly("cost", &Plan::cost)
+      .def_readonly("workspace", &Plan::workspace);
+  // `check` returns the position of a Verdict.
+  module.def("race", [](const std::vector<double>& estimates, bool favoured,
+                        std::function<int(int)> check, std::function<double(int, int)> seconds) {
+    const auto verdict = [&](int i) { return static_cast<ops::Verdict>(check(i)); };
+    const ops::Standings standings = ops::race(estimates, favoured, {verdict, seconds});
+    py::list outcomes;
+    for (const ops::Outcome& outcome : standings.outcomes) {
+      outcomes.append(outcome.seconds ? py::cast(*outcome.seconds) : py::cast(outcome.dropped));
+    }
+    return py::make_tuple(standings.winner, outcomes);
+  });
+  module.def("peak_rate", [](const std::string& dtype) {
+    Settings settings;
+    settings.threads = ops::torch_threads();
+    settings.isa = ops::current_options()->isa;
+    return cpu::peak_rate(settings, native_dtype(dtype).value(), ops::on_torch_threads);
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  bind_options(module);
+  bind_memory(module);
+  bind_planning(module);
+  bind_validation(module);
+  bind_host(module);
+}
+
+}  // namespace dilconv::bindings

@@ -1,0 +1,80 @@
+"""What the executor asks of Python. csrc/torch/host_bindings.cpp calls these by name."""
+
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import OutOfMemoryError, Tensor  # noqa: F401
+
+from dilconv._runtime import cuda_library, planning
+from dilconv._runtime.library import native
+
+_library = torch.library.Library("dilconv_host", "DEF")
+_failure = threading.local()
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """A bad argument. torch's layers raise the first base for these, and its ops the second."""
+
+
+def flags() -> tuple[bool, bool, bool]:
+    return (
+        torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        bool(torch.backends.cudnn.benchmark),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def load_library(index: int) -> bool:
+    return cuda_library.serves(torch.device("cuda", index))
+
+
+def record(*fields: Any) -> None:
+    planning.record(planning.Choice(*fields))
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def take_op_failure() -> BaseException | None:
+    return vars(_failure).pop("error", None)
+
+
+def hide_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable` without its import of Dynamo, which takes seconds."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
+
+
+def define_op(schema: str, function: Callable[..., Any]) -> None:
+    """Defines an op in dilconv_host, which is how tensors get from the executor to Python.
+
+    A result that is None stands for an empty one.
+    """
+    name = _library.define(schema)
+    count = len(getattr(torch.ops.dilconv_host, name).default._schema.returns)
+
+    def kernel(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:  # the executor raises it
+            _failure.error = error
+            return (None,) * count if count > 1 else None
+
+    _library.impl(name, hide_from_dynamo(kernel), "CompositeExplicitAutograd")
+
+
+def _watch_frozen(weight: Tensor, token: int) -> None:
+    storage, address = weight.untyped_storage(), weight.data_ptr()
+    weakref.finalize(storage, native.forget_packed_weight, token, address).atexit = False
+
+
+define_op("watch_frozen(Tensor weight, int token) -> ()", _watch_frozen)
+native.set_host(sys.modules[__name__])
