@@ -86,13 +86,19 @@ def _takes_only_inputs(module: nn.Module) -> bool:
     return len(forward.parameters) == 1 + len(tracing.required_inputs(module))
 
 
-def fuse(model: nn.Module) -> nn.Module:
+def fuse(model: Any) -> Any:
     """A converted, eval-mode copy of the model, for inference, with its layers merged.
 
     Batch norm is folded into the convolution before it, and a residual add and an activation run
     in that convolution's one pass. A value that something else reads, a hook included, is kept.
     Where a forward does not trace, the modules inside it are fused one by one.
+
+    Given a `torch.export.ExportedProgram`, it returns one, with the weights as constants.
     """
+    if isinstance(model, torch.export.ExportedProgram):
+        from dilconv._rewrite.program import fuse_program  # which imports torch's tracers
+
+        return fuse_program(model)
     conversion.check_model(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):

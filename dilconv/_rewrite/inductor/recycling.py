@@ -1,0 +1,97 @@
+"""Keeps the memory of an inference graph's intermediate results from one call to the next.
+
+The C allocator hands large freed blocks back to the system, and faulting them in again costs as
+much as a narrow layer. A block is reused only when no tensor refers to it.
+"""
+
+import bisect
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_LEAST_BYTES = 32 << 10  # the C allocator keeps smaller blocks by itself
+_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+class _Pool(threading.local):
+    """Each thread's blocks, smallest first."""
+
+    def __init__(self) -> None:
+        self.blocks: list[torch.UntypedStorage] = []
+
+    def take(self, size: int) -> torch.UntypedStorage:
+        blocks = self.blocks
+        fits = bisect.bisect_left(blocks, size, key=torch.UntypedStorage.nbytes)
+        if block := next(filter(_is_free, blocks[fits:]), None):
+            return block
+        # Growing a block, not adding one, keeps many input sizes from multiplying the memory.
+        outgrown = next((i for i in reversed(range(fits)) if _is_free(blocks[i])), None)
+        blocks.insert(fits, block := torch.UntypedStorage(size, device="cpu"))
+        if outgrown is not None:
+            del blocks[outgrown]
+        return block
+
+
+def _is_free(block: torch.UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(block._cdata) == 1
+
+
+class _Call:
+    """Numbers the allocations of one run of a graph."""
+
+    def __init__(self, pool: _Pool, results: frozenset[int] | None) -> None:
+        self.pool, self.results = pool, results
+        self.count = 0
+        self.watched: dict[int, StorageWeakRef] = {}
+
+
+class _Running(threading.local):
+    call: _Call | None = None
+
+
+_running = _Running()
+_pools: weakref.WeakSet[_Pool] = weakref.WeakSet()  # one, for as long as any graph lives
+
+
+def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Stands in for the allocator of Inductor's generated code."""
+    call = _running.call
+    if call is None:
+        return _allocate(shape, strides, dtype)
+    call.count += 1
+    if call.results is None:
+        tensor = _allocate(shape, strides, dtype)
+        call.watched[call.count] = StorageWeakRef(tensor.untyped_storage())
+        return tensor
+    if call.count in call.results or math.prod(shape) * dtype.itemsize < _LEAST_BYTES:
+        return _allocate(shape, strides, dtype)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    block = call.pool.take(extent * dtype.itemsize)
+    return _allocate((0,), (1,), dtype).set_(block, 0, shape, strides)
+
+
+class Recycler:
+    """Runs a compiled graph. Its first run shows which allocations go to the caller."""
+
+    def __init__(self, compiled: Callable[..., Any]) -> None:
+        self._compiled = compiled
+        self._results: frozenset[int] | None = None
+        self._pool = next(iter(_pools), None) or _Pool()
+        _pools.add(self._pool)
+
+    def __call__(self, *args: Any) -> Any:
+        outer, call = _running.call, _Call(self._pool, self._results)
+        _running.call = call
+        try:
+            outputs = self._compiled(*args)
+        finally:
+            _running.call = outer
+        if call.watched:
+            self._results = frozenset(i for i, ref in call.watched.items() if not ref.expired())
+        return outputs

@@ -1,0 +1,69 @@
+"""A node of `dilconv::conv_chain`, in a form that passes can read and extend."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import fx
+
+from dilconv._rewrite.passes import nodes
+
+OP = torch.ops.dilconv.conv_chain.default
+
+
+@dataclasses.dataclass(kw_only=True)
+class Chain:
+    """The op's arguments, in its order. Tensors are nodes."""
+
+    input: Any
+    weight: Any
+    bias: Any = None
+    side_input: Any = None
+    conv_scale: Any = None
+    input_scale: Any = None
+    input_shift: Any = None
+    stride: list[int]
+    padding: list[Any]  # lo and hi of each axis in turn
+    dilation: list[int]
+    groups: int
+    padding_rule: str = "explicit"
+    transposed: bool = False
+    output_padding: list[int] = dataclasses.field(default_factory=list)
+    input_activation: str = "none"
+    input_slope: float = 0.0
+    activation: str = "none"
+    negative_slope: float = 0.0
+    side_after_activation: bool = False
+    dim_order: list[int] = dataclasses.field(default_factory=list)
+    frozen: int = 0
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Chain":
+        given = nodes.arguments(node)
+        return cls(**{k: list(v) if isinstance(v, list | tuple) else v for k, v in given.items()})
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @property
+    def on_cpu(self) -> bool:
+        """Only CPU kernels take a prologue, a late side input or a transposed layer's epilogue."""
+        return nodes.value(self.input).device.type == "cpu"
+
+    @property
+    def has_prologue(self) -> bool:
+        return self.input_scale is not None or self.input_activation != "none"
+
+    def replace(self, last: fx.Node, like: fx.Node | None = None) -> fx.Node:
+        """Takes the place of the node whose value it computes, where all its operands exist."""
+        result = nodes.value(last)
+        self.dim_order = nodes.order(result)
+        self.output_padding = self.output_padding or [0] * len(self.stride)
+        node = nodes.Builder(last, like).add(OP, self.args, {}, result)
+        nodes.replace(last, node)
+        return node
+
+
+def chains(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.target is OP]
