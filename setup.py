@@ -109,6 +109,11 @@ def cuda_libraries() -> list[Extension]:
 class Build(cpp_extension.BuildExtension):
     """Gives the plain libraries plain names, and links the others to the main one beside them."""
 
+    def run(self) -> None:
+        super().run()
+        if self.inplace:  # torch.compile finds the backend in the metadata, installed or not
+            self.run_command("egg_info")
+
     def get_ext_filename(self, name: str) -> str:
         is_plain = name.rpartition(".")[2].startswith(MAIN_LIBRARY)
         return f"{Path(*name.split('.'))}.so" if is_plain else super().get_ext_filename(name)

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch import fx
 
+from dilconv._ops.conv import ops
 from dilconv._rewrite.passes import nodes
 
-OP = torch.ops.dilconv.conv_chain.default
+OP = ops.conv_chain
 
 
 @dataclasses.dataclass(kw_only=True)
