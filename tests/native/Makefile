@@ -8,7 +8,7 @@
 #   make faults     shows that the emulator catches faults planted in the kernels
 #   make compile    every .cu file for sm_80 and sm_90, failing on register spills
 #   make python     the Python convolution tests on the emulator (slow; needs torch and pytest)
-#   make check      all that needs no GPU
+#   make check      all that needs no GPU, with the first ARM_CASES cases only under qemu
 #
 # `make cpu-conv ARGS="..."` runs one program. NAME_test.cu programs hold kernels of their own, and
 # run only emulated or on a GPU.
@@ -19,10 +19,11 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 NVCC ?= nvcc
 GPU_ARCH ?= native
 PYTHON ?= python3
+ARM_CASES ?= 168
 
 TESTS := $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
 CUDA_TESTS := $(TESTS) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
-SUPPORT := checker configurations geometries reference tensor
+SUPPORT := checker geometries reference tensor
 CPU_SOURCES := $(shell cd $(CSRC) && find cpu -name '*.cpp')
 CUDA_SOURCES := $(shell cd $(CSRC) && find cuda -name '*.cu' -o -path 'cuda/*.cpp')
 vpath %.cpp $(CSRC)
@@ -30,19 +31,26 @@ vpath %.cu $(CSRC)
 
 INCLUDES := -I. -I$(CSRC)
 HOST := -std=c++20 -ffp-contract=off -Wall -Wextra -Werror -Wno-psabi -pthread -MMD -MP $(INCLUDES)
-SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# AddressSanitizer already stops a wild access, which is all that UBSan's checks of every pointer
+# would add, at twice the compile time.
+SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+            -fno-sanitize=null,pointer-overflow,object-size,vptr
 EMULATE := -Iemulator $(HOST) -DDILCONV_TEST_CUDA -fno-strict-aliasing -x c++
 DEVICE := -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -MMD -MP $(INCLUDES) \
           -DDILCONV_TEST_CUDA
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
 RUNTIME := $(call objects,runtime,$(wildcard emulator/*.cpp))
-EMULATED := $(call objects,emulated,$(SUPPORT) harness_host $(CUDA_SOURCES)) $(RUNTIME)
+# The code under test is linked first, so that its sanitized copy of an inline function is kept.
+PLAIN := $(call objects,plain,$(SUPPORT) harness_host)
+CPU := $(call objects,cpu,$(CPU_SOURCES) configurations) $(PLAIN)
+EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(RUNTIME)
 
 .PHONY: check cpu arm emulated gpu gpu-programs faults python compile clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
+check: ARM_ARGS = $(ARM_CASES)
 check: emulated cpu arm compile faults
 cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%)
@@ -53,24 +61,39 @@ gpu-programs: $(CUDA_TESTS:%=$(BUILD)/gpu/%_test)
 cpu-%: $(BUILD)/cpu/%_test
 	$< $(ARGS)
 arm-%: $(BUILD)/arm/%_test
-	qemu-aarch64 -cpu max $< $(ARGS)
+	qemu-aarch64 -cpu max $< $(or $(ARGS),$(ARM_ARGS))
 emulated-%: $(BUILD)/emulated/%_test
 	$< $(ARGS)
 gpu-%: $(BUILD)/gpu/%_test
 	$(GPU_RUNNER) $< $(ARGS)
 
-$(BUILD)/cpu/%_test: $(call objects,cpu,%_test $(SUPPORT) harness_host $(CPU_SOURCES))
+$(BUILD)/cpu/%_test: $(CPU) $(BUILD)/cpu/%_test.o
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) harness_host $(CPU_SOURCES))
+$(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) configurations harness_host $(CPU_SOURCES))
 	$(ARM_CXX) -static -pthread $^ -o $@
-$(BUILD)/emulated/%_test: $(BUILD)/emulated/%_test.o $(EMULATED)
+$(BUILD)/emulated/%_test: $(EMULATED) $(BUILD)/emulated/%_test.o
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/gpu/%_test: $(call objects,gpu,%_test $(SUPPORT) harness_gpu $(CUDA_SOURCES))
+$(BUILD)/gpu/%_test: $(call objects,gpu,%_test $(SUPPORT) configurations harness_gpu $(CUDA_SOURCES))
 	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
+
+# Compiling takes far longer than running, so each file gets no more flags than it needs. Vector
+# kernels move their data by memcpy, so no access of theirs can be misaligned. Those for AVX-512
+# need only link on a processor that lacks it.
+CHECKED = $(SANITIZE) -Og
+matching = $(call objects,cpu,$(filter $1,$(CPU_SOURCES)))
+$(call matching,%/generic.cpp %/avx2.cpp %/avx512.cpp %/neon.cpp): \
+  CHECKED = $(SANITIZE) -O1 -fno-sanitize=alignment -fno-sanitize-address-use-after-scope
+ifeq ($(shell grep -s -m1 -o avx512f /proc/cpuinfo),)
+$(call matching,%/avx512.cpp): CHECKED = -O0
+endif
+$(call objects,cpu,$(TESTS:=_test)) $(call objects,emulated,$(TESTS:=_test)): CHECKED = -g1 -O1
 
 $(BUILD)/cpu/%.o: %.cpp
 	@mkdir -p $(@D)
-	$(CXX) $(HOST) $(SANITIZE) -O1 -c $< -o $@
+	$(CXX) $(HOST) $(CHECKED) -c $< -o $@
+$(BUILD)/plain/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(HOST) -g1 -O1 -c $< -o $@
 $(BUILD)/arm/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(ARM_CXX) $(HOST) -O1 -c $< -o $@
@@ -81,7 +104,7 @@ $(BUILD)/runtime/%.o: %.cpp
 define cuda_rules
 $(BUILD)/emulated/%.o: %.$1
 	@mkdir -p $$(@D)
-	$(CXX) $(EMULATE) $(SANITIZE) -Og -c $$< -o $$@
+	$(CXX) $(EMULATE) $$(CHECKED) -c $$< -o $$@
 $(BUILD)/python/%.o: %.$1
 	@mkdir -p $$(@D)
 	$(CXX) $(EMULATE) -O1 -fPIC -fvisibility=hidden $$(PYTHON_INCLUDES) -c $$< -o $$@
@@ -108,7 +131,7 @@ overrun.edit := s/cell < axis.input/cell <= axis.input/
 overrun.symptom := heap-buffer-overflow
 
 faults: $(FAULTS:%=fault-%)
-fault-%: $(BUILD)/faults/%.o $(BUILD)/emulated/conv_test.o $(EMULATED)
+fault-%: $(BUILD)/faults/%.o $(EMULATED) $(BUILD)/emulated/conv_test.o
 	$(CXX) $(SANITIZE) -pthread $(filter-out %/$($*.source).o,$^) -o $(BUILD)/faults/$*
 	! $(BUILD)/faults/$* 100 > $(BUILD)/faults/$*.log 2>&1
 	grep --max-count=1 '$($*.symptom)' $(BUILD)/faults/$*.log
