@@ -166,6 +166,8 @@ def revert(model: Model) -> Model:
     """
     check_model(model)
     for name, layer in model.named_modules():
+        if type(vars(layer).get("forward")).__module__.startswith("dilconv."):
+            del layer.forward  # a shortcut that `fuse` added
         if is_converted(layer) or isinstance(layer, FUSED_LAYERS):
             try:
                 _revert_layer(layer)

@@ -3,19 +3,18 @@
 `ADDRESSES` is a promise: an entry may point somewhere new, but never goes away.
 """
 
-import operator
 import sys
 import types
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from dilconv._ops.arguments import ArgumentError
-from dilconv._ops.conv import activations
 from dilconv._rewrite import conversion
 from dilconv._rewrite.fuse import fuse
+from dilconv._rewrite.fusion.layers import FusedResidual
+from dilconv._rewrite.fusion.values import Tracer
 from dilconv._runtime.explain import Report, Row, explain
 from dilconv._runtime.options import Options
 
@@ -59,63 +58,6 @@ class PartlyFused(torch.nn.Module):
             if name.startswith(("_", "fused_")):
                 raise
             return getattr(self.fused_model, name)
-
-
-class FusedResidual(torch.nn.Module):
-    """`activation(plain(input) + side)`, which `conv` does in one pass when the sum is plain."""
-
-    conv: Any
-    plain: Any
-
-    def forward(self, input: Tensor, side: Any) -> Tensor:
-        conv = self.conv
-        if isinstance(side, Tensor) and self._fits(input, side):
-            return conv(input, side)
-        total = self.plain(input) + side
-        return activations.FUNCTIONS[conv.activation](total, conv.negative_slope)
-
-    def _fits(self, input: Tensor, side: Tensor) -> bool:
-        weight = self.conv.weight
-        rank = weight.dim() - 2
-        # The tracer of torch.jit gives sizes as tensors, and would bake in the answer.
-        if torch.jit.is_tracing():
-            return False
-        size = self.conv.descriptor.output_size(input.shape[-rank:], weight.shape[2:])
-        device = input.device.type
-        autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        return (
-            side.shape == (*input.shape[: -rank - 1], weight.shape[0], *size)
-            and side.dtype == (torch.get_autocast_dtype(device) if autocast else input.dtype)
-            and side.device == input.device
-        )
-
-
-class _InPlaceProxy(fx.Proxy):
-    """Records `+=` as itself, where fx records `+`."""
-
-
-def _recorder(function: Callable[..., Any]) -> Callable[..., fx.Proxy]:
-    return lambda self, other: self.tracer.create_proxy(
-        "call_function", function, (self, other), {}
-    )
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-    setattr(_InPlaceProxy, f"__i{_name}__", _recorder(getattr(operator, f"i{_name}")))
-
-
-class Tracer(fx.Tracer):
-    """Torch loads a graph module by tracing its stored code with the tracer that it names."""
-
-    proxy_buffer_attributes = True
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _InPlaceProxy(node, self)
-
-    def create_arg(self, a: Any) -> Any:
-        if isinstance(a, dict) and type(a) is not dict:
-            return self.create_node("call_function", type(a), (self.create_arg([*a.items()]),), {})
-        return super().create_arg(a)
 
 
 ADDRESSES: dict[str, list[Any]] = {

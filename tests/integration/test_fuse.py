@@ -1,91 +1,25 @@
 import copy
 import pickle
-from collections import OrderedDict
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fuse_cases import (
+    Block,
+    Residual,
+    Untraceable,
+    chain,
+    check,
+    conv,
+    norm,
+    unfused_work,
+    wired_in_its_class,
+)
 from networks import assert_close, image, kernels_run
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import dilconv
-
-
-def norm(channels=3, rank=2, **keywords):
-    layer = getattr(nn, f"BatchNorm{rank}d")(channels, **keywords)
-    for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
-        if tensor is not None:
-            tensor.data.uniform_(0.5, 1.5)
-    return layer
-
-
-def conv(**keywords):
-    return nn.Conv2d(3, 3, 3, padding=2, dilation=2, **keywords)
-
-
-def chain():
-    return nn.Sequential(conv(), norm(), nn.ReLU(inplace=True))
-
-
-class Block(nn.Module):
-    """A convolution and a norm, wired by a function of (self, x)."""
-
-    def __init__(self, wiring, **children):
-        super().__init__()
-        self.conv, self.norm, self.wiring = conv(), norm(), wiring
-        for name, child in children.items():
-            setattr(self, name, child)
-
-    def forward(self, x):
-        return self.wiring(self, x)
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.conv, self.norm = chain(), conv(bias=False), norm()
-        self.skip = nn.Sequential(nn.Conv2d(3, 3, 1), norm())
-        self.relu, self.drop = nn.ReLU(inplace=True), nn.Dropout()
-
-    def forward(self, x):
-        out = self.drop(self.norm(self.conv(self.first(x))))
-        out += self.skip(x)
-        return OrderedDict(out=self.relu(out))
-
-
-class Untraceable(nn.Module):
-    classes = 21
-
-    def __init__(self):
-        super().__init__()
-        self.body, self.tapped = Residual(), chain()
-
-    def forward(self, x):
-        if x.shape[-1] % 2:
-            x = x[..., 1:]
-        x = self.body(x)["out"]
-        return self.tapped(x), self.tapped[0](x)
-
-
-def unfused_work(model, *inputs):
-    """Which of batch norm, add and ReLU still run as ops of their own."""
-    with torch.profiler.profile() as profile:
-        model(*inputs)
-    names = {event.name.removeprefix("aten::").rstrip("_") for event in profile.events()}
-    return names & {"batch_norm", "add", "relu"}
-
-
-def check(model, *inputs):
-    """Fuses the model, and holds the result to the model's own in eval mode."""
-    inputs = inputs or (image(),)
-    fused = dilconv.fuse(model)
-    mine, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
-    with torch.no_grad():
-        for _ in range(2):
-            assert_close(fused(*mine), model.eval()(*theirs))
-    assert_close(mine, theirs)
-    return fused
 
 
 @pytest.mark.parametrize("converted", [False, True])
@@ -138,7 +72,14 @@ def test_the_original_is_untouched(build):
     ],
 )
 def test_activations(activation, name):
-    fused = check(Block(lambda m, x: m.act(m.norm(m.conv(x))), act=activation))
+    class Activated(nn.Sequential):
+        def forward(self, x):
+            return activation(self[1](self[0](x)))
+
+    is_layer = isinstance(activation, nn.Module)
+    fused = check(
+        nn.Sequential(conv(), norm(), activation) if is_layer else Activated(conv(), norm())
+    )
     (layer,) = (m for m in fused.modules() if isinstance(m, dilconv.nn.ConvBiasActivation2d))
     assert (layer.activation or "none") == name
 
@@ -209,6 +150,28 @@ def accumulates_into_a_fresh_tensor(m, x):
     return total
 
 
+def written_by_index(m, x):
+    y = m.conv(x)
+    x[:, 0] = 1
+    return y + x
+
+
+def relu_in_place_by_position(m, x):
+    y = m.conv(x)
+    return y + F.relu(x, True)
+
+
+def summed_into_a_narrower_type(m, x):
+    y = m.conv(x)
+    y += x.double()
+    return F.relu(y)
+
+
+def rescales_its_own_weight(m, x):
+    m.conv.weight.data.mul_(0.5)
+    return m.norm(m.conv(x))
+
+
 def counts_its_calls(m, x):
     m.calls = getattr(m, "calls", 0) + 1
     return m.norm(m.conv(x)) * m.calls
@@ -226,6 +189,24 @@ def counts_its_calls(m, x):
         a_size_is_updated,
         accumulates_into_a_fresh_tensor,
         counts_its_calls,
+        written_by_index,
+        relu_in_place_by_position,
+        summed_into_a_narrower_type,
+        rescales_its_own_weight,
+        lambda m, x: (x.transpose(2, 3).contiguous().transpose(2, 3) + m.conv(x)).mT.view(2, -1),
+        lambda m, x: F.relu(x + m.conv(x.contiguous(memory_format=torch.channels_last))).view(
+            2, -1
+        ),
+        lambda m, x: (x[:, :1].expand(-1, 3, -1, -1) + m.conv(x)).view(2, -1),
+        lambda m, x: F.leaky_relu(m.conv(x), 1 / x.size(0)),
+        lambda m, x: m.norm(m.conv(x)) * (2 if x.dtype is torch.float32 else 3),
+        lambda m, x: m.norm(m.conv(x)) * (2 if x.dtype in {torch.float32} else 3),
+        lambda m, x: m.norm(m.conv(x)) * (2 if x.grad is None else 3),
+        lambda m, x: m.norm(m.conv(x)) * (2 if x.is_cpu is True else 3),
+        lambda m, x: m.norm(m.conv(x)) * (2 if f"{x.device}" == "cpu" else 3),
+        lambda m, x: m.norm(m.conv(x)) * (2 if type(x) is torch.Tensor else 3),
+        lambda m, x: m.norm(m.conv(x)) * (2 if x.__class__.__name__ == "Tensor" else 3),
+        lambda m, x: m.norm(m.conv(x)) * getattr(x, "gain", 2),
         lambda m, x: m.norm(m.conv(x)) + m.conv(x),
         lambda m, x: (y := m.norm(m.conv(x))) + y,
         lambda m, x: torch.add(m.conv(x), x, alpha=2),
@@ -239,8 +220,9 @@ def counts_its_calls(m, x):
         lambda m, x: m.norm(m.conv(x if torch.is_tensor(x) else x[0][None])),
     ],
 )
-def test_wirings_that_a_careless_rewrite_would_change(wiring):
-    assert kernels_run(check(Block(wiring)), image())
+@pytest.mark.parametrize("build", [Block, wired_in_its_class])
+def test_wirings_that_a_careless_rewrite_would_change(build, wiring):
+    assert kernels_run(check(build(wiring)), image())
 
 
 def test_an_autocast_region_is_kept():

@@ -1,0 +1,215 @@
+"""What `fuse` returns is an ordinary module: it saves, loads, exports and takes hooks."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from fuse_cases import Residual, Untraceable, chain, check, conv, norm, unfused_work
+from networks import assert_close, image
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import dilconv
+
+
+class Configured(nn.Module):
+    """Traces whole, but only for its present settings."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv, self.norm = chain(), conv(bias=False), norm()
+        self.up = nn.Sequential(nn.ConvTranspose2d(3, 3, 2, 2), norm())
+        self.head, self.shortcut = nn.Conv2d(3, 2, 1), None
+        self.register_buffer("mean", torch.ones(1), persistent=False)
+
+    def forward(self, x):
+        x = self.stem(x - self.mean)
+        side = x if self.shortcut is None else self.shortcut(x)
+        return self.head(self.up(torch.relu(side + self.norm(self.conv(x)))))
+
+
+class Siamese(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower = chain()
+
+    def forward(self, x):
+        return self.tower(x) * self.tower(-x)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = Residual(), chain()
+
+    def forward(self, x):
+        with torch.no_grad():
+            return self.head(self.body(x)["out"])
+
+
+BUILDS = [Residual, Configured, Siamese, Stateful]
+each_model = pytest.mark.parametrize("build", BUILDS)
+PAIR = ("weight", "bias")
+# As release 0.1.0 wrote them.
+RELEASED_KEYS = {
+    Residual: ["first_0_fused", "skip_0_fused", "conv_fused.conv", "conv_fused.plain"],
+    Configured: ["stem_0_fused", "conv_fused.conv", "conv_fused.plain", "up_0_fused", "head"],
+    Siamese: ["tower_0_fused", "tower_3_fused"],
+}
+
+
+def size(tensors):
+    return sum(tensor.numel() for tensor in tensors)
+
+
+@pytest.mark.parametrize("build", RELEASED_KEYS)
+def test_the_keys_are_those_of_the_first_release(build):
+    expected = [f"{layer}.{name}" for layer in RELEASED_KEYS[build] for name in PAIR]
+    assert list(dilconv.fuse(build()).state_dict()) == ["mean"] * (build is Configured) + expected
+
+
+@each_model
+def test_each_weight_is_held_once_and_none_is_shared(build):
+    stock = build()
+    fused = check(stock)
+    assert "batch_norm" not in unfused_work(fused, image())
+    assert size(fused.parameters()) <= size(stock.parameters())
+    memory = [{t.data_ptr() for t in (*m.parameters(), *m.buffers())} for m in (fused, stock)]
+    assert not memory[0] & memory[1]
+
+
+@each_model
+@pytest.mark.parametrize("inside_another", [False, True])
+def test_it_loads_another_s_weights_through_safetensors(build, inside_another):
+    safetensors = pytest.importorskip("safetensors.torch")
+    wrap = nn.Sequential if inside_another else lambda model: model
+    stock, x = build().eval(), image()
+    target = wrap(dilconv.fuse(build()))
+    saved = safetensors.save(wrap(dilconv.fuse(stock)).state_dict())
+    target.load_state_dict(safetensors.load(saved))
+    assert_close(target(x), stock(x))
+    assert_close(
+        dict(target.state_dict()), {k: safetensors.load(saved)[k] for k in target.state_dict()}
+    )
+
+
+@pytest.mark.parametrize("build", [Configured, Siamese, Stateful, Untraceable])
+def test_one_that_keeps_its_layers_loads_stock_weights(build):
+    stock, fused, x = build().eval(), dilconv.fuse(build()), image()
+    fused.load_state_dict(stock.state_dict())
+    assert_close(fused(x), stock(x))
+    other = build().eval()
+    for name, child in other.named_children():
+        fused.get_submodule(name).load_state_dict(child.state_dict())
+    assert_close(fused(x), other(x))
+
+
+def test_a_missing_folded_weight_is_reported():
+    state = dilconv.fuse(Configured()).state_dict()
+    del state["stem_0_fused.weight"], state["stem_0_fused.bias"], state["head.bias"]
+    with pytest.raises(RuntimeError, match=r"Missing.*stem_0_fused\.weight.*head\.bias"):
+        dilconv.fuse(Configured()).load_state_dict(state)
+
+
+def test_folded_weights_load_where_the_code_is_no_longer_traced():
+    class Quiet(Residual):
+        forward = torch.no_grad()(Residual.forward)
+
+    stock, fused, x = Residual().eval(), dilconv.fuse(Quiet()), image()
+    fused.load_state_dict(dilconv.fuse(stock).state_dict())
+    assert_close(fused(x), stock(x))
+
+
+@pytest.mark.parametrize("build", [Configured, Stateful])
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+def test_a_hook_added_later_sees_the_stock_values(build, kind):
+    stock, x = build().eval(), image()
+    fused = dilconv.fuse(stock)
+    for name, _ in stock.named_modules():
+        seen = []
+        for model in (fused, stock):
+            register = getattr(model.get_submodule(name), f"register_{kind}")
+            with register(lambda _, *values, seen=seen: seen.append(copy.deepcopy(values[-1]))):
+                torch.no_grad()(model)(x)
+        assert_close(*seen)
+
+
+def test_a_global_hook_sees_every_layer():
+    stock, seen = Stateful().eval(), []
+    fused = dilconv.fuse(stock)
+    with nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1)):
+        fused(image())
+    assert len(seen) == len(list(stock.modules()))
+    assert "batch_norm" not in unfused_work(fused, image())
+
+
+@each_model
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_named_dynamic_shapes(build, strict):
+    stock, free = build().eval(), torch.export.Dim.DYNAMIC
+    shapes = {"x": {0: torch.export.Dim("batch"), 2: free, 3: free}}
+    program = torch.export.export(
+        dilconv.fuse(stock), (image(),), dynamic_shapes=shapes, strict=strict
+    )
+    torch.export.save(program, file := io.BytesIO())
+    x = image(3, 9, 17)
+    assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(x), stock(x))
+
+
+@each_model
+def test_copies_are_fused_and_independent(build):
+    stock, x = build().eval(), image()
+    fused = dilconv.fuse(stock)
+    copies = copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), dilconv.fuse(fused)
+    keys = list(fused.state_dict())
+    for parameter in fused.parameters():
+        parameter.zero_()
+    for each in copies:
+        assert_close(each(x), stock(x))
+        assert "batch_norm" not in unfused_work(each, x)
+        assert list(each.state_dict()) == keys
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("build", [Configured, Siamese])
+def test_torchscript(build):
+    stock, x = build().eval(), image(3, 9, 17)
+    assert_close(torch.jit.trace(dilconv.fuse(stock), image())(x), stock(x))
+    assert_close(torch.jit.script(dilconv.revert(dilconv.fuse(stock)))(x), stock(x))
+
+
+@each_model
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16(build, autocast):
+    stock, x = build().eval(), image()
+    fused = dilconv.fuse(stock)
+    if not autocast:
+        fused, stock, x = fused.bfloat16(), stock.bfloat16(), x.bfloat16()
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        assert_close(fused(x), stock(x), 3e-2)
+
+
+def test_gradients_reach_the_input():
+    stock, x = Configured().eval(), image().requires_grad_()
+    assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (dilconv.fuse(stock), stock)))
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_removing_the_copy_s_parametrization_spares_the_original(converted):
+    stock, x = Configured().eval(), image()
+    for layer in (stock.conv, stock.head):
+        parametrizations.weight_norm(layer)
+    expected = (dilconv.convert(stock) if converted else stock)(x)
+    fused = dilconv.fuse(stock)
+    for layer in (fused.conv, fused.head):
+        parametrize.remove_parametrizations(layer, "weight")
+    assert_close(fused(x), expected)
+    assert torch.equal(stock(x), expected)
+
+
+def test_explain_names_the_convolutions_and_leaves_them_fused():
+    report = dilconv.explain(dilconv.fuse(Configured()), image())
+    assert [row.layer for row in report] == ["stem.0", "conv", "up.0", "head"]
+    assert "relu" in report[1].problem
