@@ -78,26 +78,54 @@ DILCONV_DEVICE T narrow(Wide value) {
 DILCONV_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DILCONV_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
+// 1 / value for a normal number, to one unit in the last place and exactly for a power of two.
+DILCONV_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// NaN if either is.
+DILCONV_DEVICE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 DILCONV_DEVICE std::uint32_t high_product(std::uint32_t a, std::uint32_t b) {
   return __umulhi(a, b);
 }
 
-static __device__ const std::uint64_t kZero = 0;
+static __device__ const Pack<std::uint32_t, 4> kZero = {};
 
-// A zero in global memory.
+// A zero of up to 16 bytes in global memory.
 template <class T>
 DILCONV_DEVICE const T* zero() {
   return reinterpret_cast<const T*>(&kZero);
 }
 
-// Reads count * bytes past `start`, in global memory that the kernel never writes. The PTX keeps
-// the compiler from turning a choice of `start` back into a branch around the load.
+// The address count * bytes past `start`. The PTX keeps the compiler from turning a choice of
+// `start` back into a branch. Its two halves become one instruction, where mad.wide becomes three.
+template <class T>
+DILCONV_DEVICE const T* scaled(const T* start, std::uint32_t count, std::uint32_t bytes) {
+  const T* address;
+  asm("{ .reg .u32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.u32 low, %1, %2, low;"
+      "  madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "=l"(address)
+      : "r"(count), "r"(bytes), "l"(start));
+  return address;
+}
+
+// Reads at that address, in global memory that the kernel never writes.
 template <class T>
 DILCONV_DEVICE T load_scaled(const T* start, std::uint32_t count, std::uint32_t bytes) {
-  const T* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(bytes), "l"(start));
+  const T* address = scaled(start, count, bytes);
   if constexpr (std::is_class_v<T>) {
-    return {__ldg(&address->bits)};
+    using Wide = std::conditional_t<sizeof(T) == 8, uint2, uint4>;
+    using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, Wide>;
+    static_assert(sizeof(Bits) == sizeof(T));
+    const Bits bits = __ldg(reinterpret_cast<const Bits*>(address));
+    T value;
+    memcpy(&value, &bits, sizeof(T));
+    return value;
   } else {
     return __ldg(address);
   }
@@ -198,13 +226,7 @@ inline void check(cudaError_t status) {
 // Queues kernel(0) to kernel(blocks - 1) on the current device. Never waits; throws on failure.
 template <class Kernel>
 void launch(const Kernel& kernel, Index blocks, std::size_t shared_bytes, void* stream) {
-  constexpr std::size_t kDefaultSharedBytes = 48 << 10;
   constexpr Index kLargestGrid = 0x7fffffff;
-  if (shared_bytes > kDefaultSharedBytes) {
-    // Always the same limit, so that concurrent launches cannot lower each other's.
-    check(cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kMostSharedBytes));
-  }
   for (Index first = 0; first < blocks; first += kLargestGrid) {
     const auto grid = static_cast<unsigned>(std::min(blocks - first, kLargestGrid));
     run_kernel<<<grid, Kernel::kThreads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(kernel,

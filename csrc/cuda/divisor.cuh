@@ -15,11 +15,17 @@ class Divisor {
 
   DILCONV_HOST_DEVICE int value() const { return value_; }
 
+  DILCONV_DEVICE int quotient(int number) const {
+    const auto dividend = static_cast<std::uint32_t>(number);
+    return static_cast<int>((high_product(dividend, multiplier_) + dividend) >> shift_);
+  }
+  DILCONV_DEVICE int remainder(int number) const { return number - quotient(number) * value_; }
+
   // Peels the lowest digit off a mixed-radix number: returns the remainder, leaves the quotient.
   DILCONV_DEVICE int peel(int& number) const {
-    const auto dividend = static_cast<std::uint32_t>(number);
-    number = static_cast<int>((high_product(dividend, multiplier_) + dividend) >> shift_);
-    return static_cast<int>(dividend) - number * value_;
+    const int digit = remainder(number);
+    number = quotient(number);
+    return digit;
   }
 
  private:
@@ -34,5 +40,27 @@ DILCONV_DEVICE Index peel(Index& number, Index radix) {
   number /= radix;
   return dividend - number * radix;
 }
+
+// Divisor's interface for any non-negative Index. Most divisors are 1, and a division is slow.
+class WideDivisor {
+ public:
+  WideDivisor() = default;
+  DILCONV_HOST_DEVICE explicit WideDivisor(Index value) : value_(value) {}
+
+  DILCONV_HOST_DEVICE Index value() const { return value_; }
+  DILCONV_DEVICE Index quotient(Index number) const {
+    return value_ == 1 ? number : number / value_;
+  }
+  DILCONV_DEVICE Index remainder(Index number) const { return peel(number); }
+  DILCONV_DEVICE Index peel(Index& number) const {
+    return value_ == 1 ? 0 : cuda::peel(number, value_);
+  }
+
+ private:
+  Index value_ = 1;
+};
+
+template <class I>
+using Radix = std::conditional_t<std::is_same_v<I, int>, Divisor, WideDivisor>;
 
 }  // namespace dilconv::cuda

@@ -94,6 +94,26 @@ struct ScaledLoads {
   }
 };
 
+struct PackedLoads {
+  DILCONV_DEVICE static void apply(const Given& in, Taken& out) {
+    out[0] = load_scaled(reinterpret_cast<const Pack<Word, 4>*>(in), 4, 4).at[3];
+    out[1] = load_scaled(reinterpret_cast<const Pack<Float16, 4>*>(in), 4, 2).at[3].bits;
+    out[2] = load_scaled(zero<Pack<Word, 4>>(), in[0], 0).at[3];
+    out[3] = load_scaled(zero<Pack<Float16, 4>>(), in[0], 0).at[3].bits;
+  }
+};
+
+struct FloatFunctions {
+  DILCONV_DEVICE static void apply(const Given& in, Taken& out) {
+    const auto a = static_cast<float>(in[0] % 31), b = static_cast<float>(in[1] % 31);
+    const auto nan = bits_as<float>(in[2] | 0x7fc00000);
+    out[0] = bits_as<Word>(reciprocal(static_cast<float>(1 << in[0] % 31)));
+    out[1] = static_cast<Word>(larger(a, b));
+    out[2] = std::isnan(larger(a, nan));
+    out[3] = std::isnan(larger(nan, b));
+  }
+};
+
 // Odd lanes fill with zeros. Each lane reads its neighbour's copy of each size.
 struct Copies {
   DILCONV_DEVICE static void apply(const Given& in, Taken& out) {
@@ -178,6 +198,13 @@ void run_case(unsigned seed) {
   });
   expect<ScaledLoads>("load_scaled", given, [&](int lane, int i) {
     return std::array{in(lane, 2), in(lane, 3) & 0xffff, 0u, 0u}[i];
+  });
+  expect<PackedLoads>("packed load_scaled", given, [&](int lane, int i) {
+    return std::array{in(lane, 7), in(lane, 3) >> 16, 0u, 0u}[i];
+  });
+  expect<FloatFunctions>("reciprocal and larger", given, [&](int lane, int i) {
+    const Word a = in(lane, 0) % 31;
+    return std::array{(127 - a) << 23, std::max(a, in(lane, 1) % 31), 1u, 1u}[i];
   });
   expect<Copies>("copy_async", given,
                  [&](int lane, int i) { return lane % 2 ? in(lane ^ 1, 3 + i) : 0; });

@@ -53,7 +53,6 @@ void launch_items(const Kernel& kernel, Index items, void* stream) {
   launch(kernel, ceil_div(items, kBlockThreads), 0, stream);
 }
 
-// Most axes of a problem are trivial, and a 64-bit division is slow.
-DILCONV_DEVICE Index split(Index& flat, Index size) { return size == 1 ? 0 : peel(flat, size); }
+DILCONV_DEVICE Index split(Index& flat, Index size) { return WideDivisor(size).peel(flat); }
 
 }  // namespace dilconv::cuda::window

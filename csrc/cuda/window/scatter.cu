@@ -1,7 +1,9 @@
 // The gradient of max and min, without atomics. One thread per input element visits the outputs
-// whose windows hold it, in order, and adds those whose index names it.
+// whose windows hold it, in order, and adds those whose index names it. This kernel takes what
+// pool.cu leaves: float64, long windows, many axes and 64-bit offsets.
 #include "cuda/window/access.cuh"
 #include "cuda/window/backend.h"
+#include "cuda/window/pool.h"
 
 namespace dilconv::cuda {
 namespace window {
@@ -92,9 +94,14 @@ Plan plan_rank(const ScatterProblem& problem) {
 }  // namespace
 }  // namespace window
 
-std::vector<Plan> plan_scatter(const ScatterProblem& problem, const Settings&) {
-  return {problem.dtype == DType::float64 ? window::plan_rank<double>(problem)
-                                          : window::plan_rank<float>(problem)};
+std::vector<Plan> plan_scatter(const ScatterProblem& problem, const Settings& settings) {
+  std::vector<Plan> plans;
+  if (const auto pool = window::plan_pool_scatter(problem)) plans.push_back(*pool);
+  if (plans.empty() || settings.every_variant) {
+    plans.push_back(problem.dtype == DType::float64 ? window::plan_rank<double>(problem)
+                                                    : window::plan_rank<float>(problem));
+  }
+  return plans;
 }
 
 }  // namespace dilconv::cuda

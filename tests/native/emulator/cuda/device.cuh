@@ -73,20 +73,29 @@ T rounded_product(T a, T b) {
   return a * b;
 }
 
+inline float reciprocal(float value) { return 1 / value; }
+
+inline float larger(float a, float b) { return a < b || b != b ? b : a; }
+
 inline std::uint32_t high_product(std::uint32_t a, std::uint32_t b) {
   return static_cast<std::uint32_t>(std::uint64_t{a} * b >> 32);
 }
 
 template <class T>
 const T* zero() {
-  static const T value{};
-  return &value;
+  alignas(16) static const T value[16 / sizeof(T)] = {};
+  return value;
+}
+
+template <class T>
+const T* scaled(const T* start, std::uint32_t count, std::uint32_t bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) +
+                                    std::size_t{count} * bytes);
 }
 
 template <class T>
 T load_scaled(const T* start, std::uint32_t count, std::uint32_t bytes) {
-  return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) +
-                                     std::size_t{count} * bytes);
+  return *scaled(start, count, bytes);
 }
 
 template <int kBytes>
