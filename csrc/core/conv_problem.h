@@ -65,15 +65,15 @@ struct Prologue {
 };
 
 // result = activation(conv_scale * sum + side_scale * side + bias). The forward pass takes all of
-// it, and so does a transposed convolution (the input gradient) on CPU; on CUDA that takes only the
-// bias. The weight gradient takes none.
+// it, and so does a transposed convolution (the input gradient), whose side input then has the
+// input's shape. The weight gradient takes none.
 struct Epilogue {
   Activation activation = Activation::none;
   double negative_slope = 0;
   // Each is used when its buffer is null.
   double conv_scale = 1;
   double side_scale = 1;
-  // CPU: the side input is added to the activation's value instead of its argument.
+  // The side input is added to the activation's value instead of its argument.
   bool side_after_activation = false;
 };
 

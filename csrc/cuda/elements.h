@@ -9,8 +9,9 @@
 namespace dilconv::cuda {
 
 constexpr int kWarp = 32;
-// Per block, on the smallest supported GPU (sm_86).
-constexpr std::size_t kMostSharedBytes = 99 << 10;
+// Per block. Two such blocks fit on the smallest multiprocessors (sm_86, sm_89, sm_120), which have
+// 100 KiB and take 1 KiB more for each block.
+constexpr int kMostSharedBytes = 48 << 10;
 
 // The type in which sums of T are kept.
 template <class T>

@@ -46,7 +46,9 @@ double norm_of(const Values& values) {
 
 class ConvCase {
  public:
-  explicit ConvCase(unsigned seed) : random_(seed), p_(draw_geometry(seed % kFamilies, random_)) {
+  explicit ConvCase(unsigned seed, bool aligned = false)
+      : random_(seed),
+        p_(aligned ? draw_aligned_depthwise(random_) : draw_geometry(seed % kFamilies, random_)) {
     p_.pass = static_cast<Pass>(seed / kFamilies % 3);
     quantized_ = p_.pass == Pass::forward && random_.one_in(4);
     p_.dtype = quantized_ ? DType::int8 : draw_float_type(random_);
@@ -63,9 +65,19 @@ class ConvCase {
     for_each_accepting(pass, pass + describe() + "\n  " + configuration.name,
                        backend::plan_conv(p_, configuration.settings),
                        [&](const Plan& plan) { check(plan); });
+    if (!kOnCpu && p_.pass != Pass::weight_grad)
+      require_refusal_of_prologue(configuration.settings);
   }
 
  private:
+  void require_refusal_of_prologue(const Settings& settings) const {
+    ConvProblem problem = p_;
+    problem.prologue.activation = Activation::relu;
+    for (const Plan& plan : backend::plan_conv(problem, settings)) {
+      if (plan.refusal.empty()) fail(plan.algorithm + " would ignore a prologue");
+    }
+  }
+
   int written() const { return std::array{kOutput, kInput, kWeight}[static_cast<int>(p_.pass)]; }
   int source() const { return p_.pass == Pass::forward ? kInput : kOutput; }
   Index source_channels() const {
@@ -124,7 +136,7 @@ class ConvCase {
   void make_epilogue() {
     if (p_.pass == Pass::weight_grad) return;
     if (random_.one_in(2)) make_vector_of(kBias, result_channels(), 2);
-    if ((p_.pass == Pass::input_grad && !kOnCpu) || (!quantized_ && random_.one_in(3))) return;
+    if (!quantized_ && random_.one_in(3)) return;
     const double unit = quantized_ ? 0x1p-9 : 0.25;
     p_.epilogue = {static_cast<Activation>(random_.between(0, quantized_ ? 1 : 9)), 0.25,
                    draw_scale(unit), draw_scale(1)};
@@ -133,7 +145,7 @@ class ConvCase {
       tensors_[kSide] = make_tensor(kSide);
       p_.side = tensors_[kSide].strides();
       if (random_.one_in(2)) make_vector_of(kSideScale, 1, 1);
-      p_.epilogue.side_after_activation = kOnCpu && random_.one_in(2);
+      p_.epilogue.side_after_activation = random_.one_in(2);
     }
     if (!quantized_ && random_.one_in(3)) tensors_[kPreactivation] = tensors_[written()].twin();
   }
@@ -310,6 +322,7 @@ void run_case(unsigned seed) {
   for (const Configuration& configuration : configurations(seed / (3 * kFamilies))) {
     conv.run(configuration);
   }
+  if (!kOnCpu) ConvCase(seed, true).run(configurations(seed)[0]);
   if (seed % 7 == 0) run_epilogue_grad_case(seed);
 }
 

@@ -87,4 +87,25 @@ ConvProblem draw_geometry(int family, Random& random) {
   }
 }
 
+ConvProblem draw_aligned_depthwise(Random& random) {
+  for (;;) {
+    ConvProblem p;
+    p.rank = random.pick({1, 2, 2, 3});
+    p.batch = random.between(1, 2);
+    p.groups = 4 * random.pick({1, 2, 3, 9});
+    for (int a = kAxes - p.rank; a < kAxes - 1; ++a) {
+      p.axes[a] = draw_axis(depthwise, false, !random.one_in(6), random);
+    }
+    Axis& last = p.axes[kAxes - 1];
+    last.input = 4 * random.between(1, p.rank == 1 ? 24 : 5);
+    last.taps = random.pick({1, 2, 3, 3, 5});
+    last.dilation = 4 * random.between(1, 2);
+    last.pad = 4 * random.between(0, last.taps);
+    last.output = std::max<Index>(last.input + last.pad - (last.taps - 1) * last.dilation, 4) +
+                  4 * random.between(0, last.taps);
+    const Index elements = p.batch * p.groups * std::max(p.input_cells(), p.output_cells());
+    if (elements * p.taps() <= 30000) return p;
+  }
+}
+
 }  // namespace dilconv::test

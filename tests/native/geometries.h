@@ -10,4 +10,7 @@ constexpr int kFamilies = 8;
 // Sets the rank, batch, groups, channels and axes.
 ConvProblem draw_geometry(int family, Random& random);
 
+// A small one whose groups and last axis go by fours, as vector loads need.
+ConvProblem draw_aligned_depthwise(Random& random);
+
 }  // namespace dilconv::test

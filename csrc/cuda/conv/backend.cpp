@@ -7,7 +7,14 @@
 namespace dilconv::cuda {
 
 std::vector<Plan> plan_conv(const ConvProblem& problem, const Settings& settings) {
-  std::vector<Plan> plans = {plan_direct(problem, settings)};
+  std::vector<Plan> plans;
+  if (problem.prologue.any()) {
+    for (const char* algorithm : {"direct", "depthwise", "narrow", "implicit_gemm"}) {
+      plans.push_back(declined(algorithm, "no CUDA kernel scales or activates its input"));
+    }
+    return plans;
+  }
+  plans.push_back(plan_direct(problem, settings));
   for (const auto algorithm : {plan_depthwise, plan_narrow, plan_implicit_gemm}) {
     std::vector<Plan> variants = algorithm(problem, settings);
     std::ranges::stable_sort(variants, {}, &Plan::cost);

@@ -38,7 +38,9 @@ void take_remainder(Geometry& pass, int a, int remainder) {
                   .tap_pitch = -std::min(tap_step, whole.taps) * whole.tap_pitch};
   pass.first_tap += last_tap * whole.tap_pitch;
   pass.first_output += remainder * pass.output.spatial[a];
+  pass.first_side += remainder * pass.side.spatial[a];
   pass.output.spatial[a] *= whole.stride;
+  pass.side.spatial[a] *= whole.stride;
 }
 
 }  // namespace
@@ -49,9 +51,13 @@ double Geometry::elements() const {
 }
 
 Activations activations(const ConvProblem& p, ConvBuffer buffer) {
+  if (buffer == kSide) {
+    const Activations result = activations(p, result_buffer(p.pass));
+    return {result.channels, {result.size[0], result.size[1], result.size[2]}, p.side};
+  }
   const auto& [d, h, w] = p.axes;
   if (buffer == kInput) return {p.in_channels, {d.input, h.input, w.input}, p.input};
-  return {p.out_channels, {d.output, h.output, w.output}, buffer == kSide ? p.side : p.output};
+  return {p.out_channels, {d.output, h.output, w.output}, p.output};
 }
 
 std::string compact_refusal(const ConvProblem& p, int channel_multiple) {
@@ -98,6 +104,7 @@ Geometry compact(const ConvProblem& p) {
                     compact(p.side),
                     1,
                     0,
+                    0,
                     0};
   for (int a = kAxes - 1; a >= 0; --a) {
     const Axis& axis = p.axes[a];
@@ -135,6 +142,58 @@ bool channels_are_innermost(const Strides& strides, Index channels, const Index 
 bool channels_are_innermost(const ConvProblem& problem, ConvBuffer buffer) {
   const Activations a = activations(problem, buffer);
   return channels_are_innermost(a.strides, problem.groups * a.channels, a.size);
+}
+
+bool lies_in_runs(const ConvProblem& p, ConvBuffer buffer, Runs runs) {
+  const Activations a = activations(p, buffer);
+  const Index channels = p.groups * a.channels;
+  Index adjacent = 1, steps = p.batch > 1 ? a.strides.batch : 0;
+  if (a.strides.quads) {
+    if (!runs.across_channels) return false;
+    adjacent = 4;
+    steps |= a.strides.channel;
+  } else if (runs.across_channels) {
+    if (a.strides.channel == 1) adjacent = channels;
+  } else if (channels > 1) {
+    steps |= a.strides.channel;
+  }
+  bool growing = !runs.across_channels;
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    if (a.size[axis] == 1) continue;
+    growing = growing && a.strides.spatial[axis] == adjacent;
+    if (growing) {
+      adjacent *= a.size[axis];
+    } else {
+      steps |= a.strides.spatial[axis];
+    }
+  }
+  return (adjacent | steps) % runs.width == 0;
+}
+
+RunCondition::RunCondition(const ConvProblem& p, std::vector<ConvBuffer> tensors, Runs runs)
+    : tensors_(std::move(tensors)), run_bytes_(runs.width * element_size(p.dtype)) {
+  for (ConvBuffer buffer : tensors_) possible_ &= lies_in_runs(p, buffer, runs);
+  if (p.pass == Pass::weight_grad || !std::ranges::count(tensors_, result_buffer(p.pass))) return;
+  tensors_.insert(tensors_.end(), {kSide, kPreactivation});
+  side_fits_ = lies_in_runs(p, kSide, runs);
+  // The passes of a strided input gradient each write cells that lie a stride apart.
+  if (p.pass == Pass::input_grad && !runs.across_channels) {
+    for (const Axis& axis : p.axes) possible_ &= axis.stride == 1;
+  }
+}
+
+bool RunCondition::holds(const Buffers& buffers) const {
+  std::uintptr_t bits = 0;
+  for (ConvBuffer buffer : tensors_) bits |= reinterpret_cast<std::uintptr_t>(buffers[buffer]);
+  return possible_ && (side_fits_ || !buffers[kSide]) && bits % run_bytes_ == 0;
+}
+
+void RunCondition::guard(Plan& plan, const Plan& fallback) const {
+  plan.workspace = std::max(plan.workspace, fallback.workspace);
+  plan.run = [*this, usual = plan.run, other = fallback.run](const Buffers& buffers,
+                                                             const Launch& on) {
+    (holds(buffers) ? usual : other)(buffers, on);
+  };
 }
 
 }  // namespace dilconv::cuda

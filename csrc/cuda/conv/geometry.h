@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/conv_problem.h"
+#include "core/plan.h"
 
 namespace dilconv::cuda {
 
@@ -18,6 +19,8 @@ struct Layout {
   DILCONV_HOST_DEVICE Offset channel_offset(int c) const {
     return quads ? (c >> 2) * channel + (c & 3) : c * channel;
   }
+  // From one channel to the next, on average.
+  double channel_step() const { return quads ? channel / 4.0 : channel; }
   DILCONV_HOST_DEVICE Offset cell_offset(int n, const int (&at)[kAxes]) const {
     return n * batch + at[0] * spatial[0] + at[1] * spatial[1] + at[2] * spatial[2];
   }
@@ -40,7 +43,7 @@ struct Geometry {
   Layout input, output, side;
   int weight_taps;
   int first_tap;
-  Offset first_output;
+  Offset first_output, first_side;
 
   DILCONV_HOST_DEVICE int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   DILCONV_HOST_DEVICE int output_cells() const {
@@ -68,7 +71,7 @@ inline bool reads(Pass pass, ConvBuffer buffer) {
   return pass == Pass::weight_grad || buffer == source_buffer(pass);
 }
 
-// The input or the output of a problem, seen alone.
+// The input, the output or the side input of a problem, seen alone.
 struct Activations {
   Index channels;  // per group
   Index size[kAxes];
@@ -81,5 +84,33 @@ Activations activations(const ConvProblem& problem, ConvBuffer buffer);
 // Whether neighbouring channels lie closer in memory than neighbouring cells.
 bool channels_are_innermost(const Strides& strides, Index channels, const Index (&size)[kAxes]);
 bool channels_are_innermost(const ConvProblem& problem, ConvBuffer buffer);
+
+// `width` neighbouring channels, or cells in row-major order, that move in one aligned access.
+struct Runs {
+  int width;
+  bool across_channels;
+};
+
+// Whether the strides cut a tensor into such runs. One across channels may span several groups.
+bool lies_in_runs(const ConvProblem& problem, ConvBuffer buffer, Runs runs);
+
+// What must hold for a kernel to access some tensors in runs. Plans see strides but not addresses,
+// and a slice can start anywhere, so a launch settles the rest.
+class RunCondition {
+ public:
+  // The result brings the side input and the preactivation with it.
+  RunCondition(const ConvProblem& problem, std::vector<ConvBuffer> tensors, Runs runs);
+
+  bool is_possible() const { return possible_; }
+  bool holds(const Buffers& buffers) const;
+
+  // Makes `plan` run `fallback` whenever the condition does not hold.
+  void guard(Plan& plan, const Plan& fallback) const;
+
+ private:
+  std::vector<ConvBuffer> tensors_;
+  std::size_t run_bytes_;
+  bool possible_ = true, side_fits_ = true;
+};
 
 }  // namespace dilconv::cuda

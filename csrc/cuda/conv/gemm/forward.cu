@@ -30,87 +30,75 @@ int int8_copy_bytes(const Geometry& g, const void* input) {
 }
 
 // Where a row's first tap reads, and where its results go.
-struct alignas(16) RowSource {
+struct RowSource {
   Offset offset;
   int at[kAxes];
 };
 struct alignas(8) RowResult {
-  Offset output, side;
+  Offset output, side;  // kAbsent past the end
 };
+constexpr Offset kAbsent = ~Offset{0};
 
 template <class ProductT>
 class ForwardLoader {
  public:
   using Product = ProductT;
   using T = typename Product::Element;
-  static constexpr int kTableBytes = kGemmRows * (sizeof(RowSource) + sizeof(RowResult));
+  static constexpr int kTableBytes = kGemmRows * sizeof(RowResult);
 
   struct Arguments : Tiling {
     int copy_bytes;
+    bool store_runs;
     const T *input, *weight;
     FusedStore<T> store;
   };
 
-  DILCONV_DEVICE ForwardLoader(const Arguments& arguments, int block, char* table)
-      : a_(arguments),
-        sources_(reinterpret_cast<RowSource*>(table)),
-        results_(reinterpret_cast<RowResult*>(sources_ + kGemmRows)) {
+  DILCONV_DEVICE ForwardLoader(const Arguments& arguments, int block) : a_(arguments) {
     first_column_ = a_.column_tiles.peel(block) * Product::kColumns;
-    const int first_row = a_.row_tiles.peel(block) * kGemmRows;
+    first_row_ = a_.row_tiles.peel(block) * kGemmRows;
     group_ = block;
-    describe_row(first_row + thread_index());
+    DILCONV_UNROLL
+    for (int i = 0; i < kCopies; ++i) sources_[i] = row_source(i * kRowsPerCopy + my_row());
     const int run = (1 << a_.run_bits) - 1;
-    const int last_cell =
-        std::min(locate(first_row + kGemmRows - 1).cell | run, a_.g.output_cells() - 1);
-    taps_ =
-        live_partners<true>(a_.g, bounding_box(locate(first_row).cell & ~run, last_cell, a_.size));
+    const int last_cell = std::min(locate(kGemmRows - 1).cell | run, a_.g.output_cells() - 1);
+    taps_ = live_partners<true>(a_.g, bounding_box(locate(0).cell & ~run, last_cell, a_.size));
     DILCONV_UNROLL
     for (int a = 0; a < kAxes; ++a) tap_[a] = taps_.begin[a];
     if (steps() > 0) advance(my_chunk());
   }
 
   DILCONV_DEVICE int steps() const {
-    return (taps_.volume() * a_.chunks + kChunksPerLine - 1) / kChunksPerLine;
+    return (taps_.volume() * a_.chunks + kChunksPerRow - 1) / kChunksPerRow;
   }
 
   DILCONV_DEVICE void load(char* stage) {
     const bool live = tap_[0] < taps_.end[0];
-    stage += chunk_offset(my_line(), my_chunk());
+    stage += offset_in_rows(my_row(), my_chunk());
     load_inputs(stage, live);
     load_weights(stage + Product::kLeftBytes, live);
-    advance(kChunksPerLine);
+    advance(kChunksPerRow);
   }
 
-  template <class Sums>
-  DILCONV_DEVICE void store(Sums sums) const {
-    constexpr int kBatch = 8, kColumns = Product::kColumns;
-    const Geometry& g = a_.g;
-    const bool across = a_.store_across_channels;
-    const int columns = std::min(+kColumns, g.out_channels - first_column_);
-    const int row_step = across ? kGemmThreads / kColumns : 0, column_step = across ? 0 : 1;
-    int row = across ? thread_index() / kColumns : thread_index();
-    int column = across ? thread_index() % kColumns : 0;
-    DILCONV_NO_UNROLL
-    for (; row < kGemmRows && column < columns;
-         row += kBatch * row_step, column += kBatch * column_step) {
-      typename Product::Sum values[kBatch];
-      Site<Offset> sites[kBatch];
-      DILCONV_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int r = row + i * row_step, c = column + i * column_step;
-        const Offset channel = group_ * g.out_channels + first_column_ + std::min(c, columns - 1);
-        const RowResult cell = results_[r];
-        values[i] = sums(r, c);
-        sites[i] = {c < columns && sources_[r].at[0] != kNowhere, channel,
-                    cell.output + g.output.channel_offset(channel),
-                    cell.side + g.side.channel_offset(channel)};
-      }
-      a_.store(values, [&](int i) { return sites[i]; });
+  DILCONV_DEVICE bool begin_stores(char* table) {
+    results_ = reinterpret_cast<RowResult*>(table);
+    // Lanes that run along cells keep to one row each, and need no table.
+    const bool spread = a_.store_runs && !a_.store_across_channels;
+    my_result_ = row_result(thread_index() * (spread ? Slab<Product>::kRun : 1) % kGemmRows);
+    results_[thread_index()] = my_result_;
+    return a_.store_across_channels;
+  }
+
+  DILCONV_DEVICE void store(const Slab<Product>& slab, int first_column) const {
+    if (a_.store_runs) {
+      store_runs<Slab<Product>::kRun>(slab, first_column_ + first_column);
+    } else {
+      store_runs<1>(slab, first_column_ + first_column);
     }
   }
 
  private:
   static_assert(kGemmRows == kGemmThreads);
+  static constexpr int kCopies = kGemmRows / kRowsPerCopy;
   static constexpr bool kInt8 = std::is_same_v<T, std::int8_t>;
 
   struct Place {
@@ -120,33 +108,71 @@ class ForwardLoader {
   // Narrow copies are coalesced when lanes run along cells, whole chunks when along channels.
   DILCONV_DEVICE bool whole_chunks() const { return !kInt8 || a_.copy_bytes == kChunkBytes; }
   DILCONV_DEVICE int my_chunk() const {
-    return whole_chunks() ? thread_index() % kChunksPerLine : thread_index() / kLinesPerCopy;
+    return whole_chunks() ? thread_index() % kChunksPerRow : thread_index() / kRowsPerCopy;
   }
-  DILCONV_DEVICE int my_line() const {
-    return whole_chunks() ? thread_index() / kChunksPerLine : thread_index() % kLinesPerCopy;
+  DILCONV_DEVICE int my_row() const {
+    return whole_chunks() ? thread_index() / kChunksPerRow : thread_index() % kRowsPerCopy;
   }
 
   DILCONV_DEVICE Place locate(int row) const {
-    int run = row >> a_.run_bits;
+    int run = (first_row_ + row) >> a_.run_bits;
     const int n = a_.batch.peel(run);
     return {n, (run << a_.run_bits) + (row & ((1 << a_.run_bits) - 1))};
   }
 
-  DILCONV_DEVICE void describe_row(int row) {
-    const Geometry& g = a_.g;
-    Place place = locate(row);
-    int output[kAxes];
-    RowSource source;
+  // Returns whether the cell is inside the output.
+  DILCONV_DEVICE bool find_output(int cell, int (&output)[kAxes]) const {
     DILCONV_UNROLL
-    for (int a = kAxes - 1; a >= 0; --a) {
-      output[a] = a_.size[a].peel(place.cell);
-      source.at[a] = g.axes[a].source(output[a], 0);
+    for (int a = kAxes - 1; a >= 0; --a) output[a] = a_.size[a].peel(cell);
+    return cell == 0;
+  }
+
+  DILCONV_DEVICE RowSource row_source(int row) const {
+    const Place place = locate(row);
+    RowSource source;
+    const bool inside = find_output(place.cell, source.at);
+    DILCONV_UNROLL
+    for (int a = 0; a < kAxes; ++a) source.at[a] = a_.g.axes[a].source(source.at[a], 0);
+    source.offset = a_.g.input.cell_offset(place.n, source.at);
+    if (!inside) source.at[0] = kNowhere;
+    return source;
+  }
+
+  DILCONV_DEVICE RowResult row_result(int row) const {
+    const Geometry& g = a_.g;
+    const Place place = locate(row);
+    int output[kAxes];
+    if (!find_output(place.cell, output)) return {kAbsent, kAbsent};
+    return {g.first_output + g.output.cell_offset(place.n, output),
+            g.first_side + g.side.cell_offset(place.n, output)};
+  }
+
+  template <int kWidth>
+  DILCONV_DEVICE void store_runs(const Slab<Product>& slab, int first_column) const {
+    constexpr int kBatch = 4, kPitch = kGemmThreads * kWidth;
+    const Geometry& g = a_.g;
+    const bool across = a_.store_across_channels;
+    DILCONV_NO_UNROLL
+    for (int first = thread_index() * kWidth;
+         first < Slab<Product>::kSums && first_column + slab.cell(first).column < g.out_channels;
+         first += kBatch * kPitch) {
+      typename Product::Sum values[kBatch * kWidth];
+      Site<Offset> sites[kBatch];
+      DILCONV_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const auto run = slab.template read<kWidth>(first + i * kPitch);
+        DILCONV_UNROLL
+        for (int j = 0; j < kWidth; ++j) values[i * kWidth + j] = run.at[j];
+        const auto cell = slab.cell(first + i * kPitch);
+        const RowResult row = across ? results_[cell.row] : my_result_;
+        const bool inside = first_column + cell.column < g.out_channels;
+        const Offset channel = group_ * g.out_channels + (inside ? first_column + cell.column : 0);
+        sites[i] = {inside && row.output != kAbsent, channel,
+                    row.output + g.output.channel_offset(channel),
+                    row.side + g.side.channel_offset(channel)};
+      }
+      a_.store.template runs<kWidth>(values, across, [&](int i) { return sites[i]; });
     }
-    source.offset = g.input.cell_offset(place.n, source.at);
-    if (place.cell > 0) source.at[0] = kNowhere;
-    sources_[thread_index()] = source;
-    results_[thread_index()] = {g.first_output + g.output.cell_offset(place.n, output),
-                                g.side.cell_offset(place.n, output)};
   }
 
   DILCONV_DEVICE void advance(int chunks) {
@@ -191,25 +217,20 @@ class ForwardLoader {
     };
     if (whole_chunks()) {
       const Offset start = tap + Offset(group_ * a_.chunks + chunk_) * Product::kPerChunk;
-      // Read first: the copies are ordered against every other access to shared memory.
-      Offset offsets[kGemmRows / kLinesPerCopy];
-      unsigned live = 0;
       DILCONV_UNROLL
-      for (int i = 0; i < kGemmRows / kLinesPerCopy; ++i) {
-        const RowSource row = sources_[i * kLinesPerCopy + my_line()];
-        offsets[i] = reaches(row) ? row.offset + start : 0;
-        live |= unsigned{reaches(row)} << i;
-      }
-      DILCONV_UNROLL
-      for (int i = 0; i < kGemmRows / kLinesPerCopy; ++i) {
-        copy_async<kChunkBytes>(destination + i * kLinesPerCopy * kLineBytes, a_.input + offsets[i],
-                                live >> i & 1);
+      for (int i = 0; i < kCopies; ++i) {
+        const bool live = reaches(sources_[i]);
+        copy_async<kChunkBytes>(destination + i * kRowsPerCopy * kRowBytes,
+                                a_.input + (live ? sources_[i].offset + start : 0), live);
       }
     } else if constexpr (kInt8) {
+      // The loop stays rolled, since four gathers in flight would not fit in the registers.
       DILCONV_NO_UNROLL
-      for (int line = 0; line < kGemmRows; line += kLinesPerCopy) {
-        const RowSource row = sources_[line + my_line()];
-        gather_int8(destination + line * kLineBytes, row.offset + tap, reaches(row));
+      for (int i = 0; i < kCopies; ++i) {
+        RowSource row = sources_[0];
+        DILCONV_UNROLL
+        for (int j = 1; j < kCopies; ++j) row = i == j ? sources_[j] : row;
+        gather_int8(destination + i * kRowsPerCopy * kRowBytes, row.offset + tap, reaches(row));
       }
     }
   }
@@ -220,20 +241,20 @@ class ForwardLoader {
     DILCONV_UNROLL
     for (int a = 0; a < kAxes; ++a) tap += Offset(tap_[a]) * g.axes[a].tap_pitch;
     DILCONV_UNROLL
-    for (int line = 0; line < Product::kColumns; line += kLinesPerCopy) {
-      const int column = first_column_ + line + my_line();
+    for (int row = 0; row < Product::kColumns; row += kRowsPerCopy) {
+      const int column = first_column_ + row + my_row();
       const bool live = tap_is_live && column < g.out_channels;
       const Offset output = group_ * g.out_channels + column;
       const Offset chunk = live ? (output * g.weight_taps + tap) * a_.chunks + chunk_ : 0;
-      copy_async<kChunkBytes>(destination + line * kLineBytes,
-                              a_.weight + chunk * Product::kPerChunk, live);
+      copy_async<kChunkBytes>(destination + row * kRowBytes, a_.weight + chunk * Product::kPerChunk,
+                              live);
     }
   }
 
   const Arguments& a_;
-  RowSource* sources_;
-  RowResult* results_;
-  int first_column_, group_;
+  RowSource sources_[kCopies];
+  RowResult *results_, my_result_;
+  int first_column_, first_row_, group_;
   Box taps_;
   // This thread's place in the depth.
   int tap_[kAxes], chunk_ = 0;
@@ -259,18 +280,22 @@ Plan plan(Pipeline pipeline, const ConvProblem& p) {
   using T = typename Product::Element;
   using Kernel = Gemm<ForwardLoader<Product>>;
   pack_weight(pipeline, p, WeightOrder::group_out_tap_in, Product::kPerChunk);
+  const Runs runs{Slab<Product>::kRun, channels_are_innermost(p, result_buffer(p.pass))};
+  const RunCondition in_runs(p, {result_buffer(p.pass)}, runs);
   for (const Geometry& g : as_forward_passes(p)) {
-    const Tiling t = make_tiling(g, Product::kColumns, Product::kPerChunk,
-                                 channels_are_innermost(p, result_buffer(p.pass)));
+    const Tiling t = make_tiling(g, Product::kColumns, Product::kPerChunk, runs.across_channels);
+    const bool whole_runs =
+        (runs.across_channels ? g.out_channels : 1 << t.run_bits) % runs.width == 0;
     const Index blocks = Index{g.groups} * t.row_tiles.value() * t.column_tiles.value();
-    const double steps = ceil_div(g.taps() * t.chunks, kChunksPerLine);
+    const double steps = ceil_div(g.taps() * t.chunks, kChunksPerRow);
     const bool bytewise = sizeof(T) == 1 && int8_copy_bytes(g, nullptr) == 1;
-    const double cycles = gemm_cycles<Product>(steps) + (bytewise ? 1000 * steps : 0);
+    const double cycles = gemm_cycles<Product>(steps) + (bytewise ? 500 * steps : 0);
     pipeline.add({1.0 * blocks, cycles, g.elements() * sizeof(T)},
                  [=](Buffers& buffers, const Launch& on) {
                    const auto* input = static_cast<const T*>(buffers[source_buffer(p.pass)]);
                    launch(Kernel{{t,
                                   sizeof(T) == 1 ? int8_copy_bytes(g, input) : kChunkBytes,
+                                  whole_runs && in_runs.holds(buffers),
                                   input,
                                   static_cast<const T*>(buffers[kWeight]),
                                   {p, buffers}}},

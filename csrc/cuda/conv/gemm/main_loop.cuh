@@ -1,40 +1,47 @@
-// The main loop of "implicit_gemm": three stages of asynchronous copies feed a Tile, whose sums
-// then pass through shared memory so that they can be stored in any order.
+// The main loop of "implicit_gemm": two to four stages of asynchronous copies feed a Tile, whose
+// sums then pass through a Slab.
 //
 // A pass supplies the rest through its Loader, which a block builds from its number:
-//   steps()      how many stages deep its sums are
-//   load(stage)  starts copying the next stage
-//   store(sums)  the epilogue, given sums(row, column)
+//   steps()              how many stages deep its sums are
+//   load(stage)          starts copying the next stage
+//   begin_stores(table)  may fill kTableBytes; says whether the result is contiguous along rows
+//   store(slab, column)  the epilogue of the slab that starts at a column of the tile
 #pragma once
 
-#include "cuda/conv/gemm/tile.cuh"
+#include "cuda/conv/gemm/slab.cuh"
 #include "cuda/conv/geometry.h"
 #include "cuda/conv/pipeline.h"
 #include "cuda/divisor.cuh"
 
 namespace dilconv::cuda {
 
-template <class Loader>
+template <class Product>
+constexpr int kStagesBytes =
+    std::min(kMostSharedBytes / Product::kStageBytes, 4) * Product::kStageBytes;
+
+// kBytes is a parameter so that it shows in the kernel's symbol, for benchmarks/sass.py.
+template <class Loader, int kBytes = kStagesBytes<typename Loader::Product>>
 struct Gemm {
-  static constexpr int kThreads = kGemmThreads;
-  static constexpr int kBlocksPerMultiprocessor = 2;
-  static constexpr int kStages = 3;
   using Product = typename Loader::Product;
   using Sum = typename Product::Sum;
-  static constexpr int kPitch = Product::kColumns + 1;
-  static constexpr int kSharedBytes = kStages * Product::kStageBytes + Loader::kTableBytes;
-  static_assert(kSharedBytes <= kMostSharedBytes);
-  static_assert(kGemmRows * kPitch * sizeof(Sum) <= kStages * Product::kStageBytes);
+  static constexpr int kThreads = kGemmThreads;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kSharedBytes = kBytes;
+  static constexpr int kStages = kSharedBytes / Product::kStageBytes;
+  static constexpr int kSlabBytes = Slab<Product>::kSums * sizeof(Sum);
+  static_assert(kStages >= 2 && kSlabBytes + Loader::kTableBytes <= kSharedBytes);
   // Full float32 sums in two levels, or long ones would miss its accuracy.
   static constexpr bool kTwoLevels = !Product::kTensorCores && std::is_same_v<Sum, float>;
-  static constexpr int kStepsPerLevel = 32;
+  static constexpr int kStepsPerLevel = 64;
 
   typename Loader::Arguments arguments;
 
   DILCONV_DEVICE void operator()(Index block) const {
     char* stages = shared_memory<char>();
-    const auto stage = [&](int step) { return stages + step % kStages * Product::kStageBytes; };
-    Loader loader(arguments, static_cast<int>(block), stages + kStages * Product::kStageBytes);
+    const auto stage = [&](unsigned step) {
+      return stages + step % kStages * Product::kStageBytes;
+    };
+    Loader loader(arguments, static_cast<int>(block));
     const int steps = loader.steps();
     Product tile, earlier;
     DILCONV_NO_UNROLL
@@ -52,14 +59,18 @@ struct Gemm {
         });
       }
     }
+    if (kTwoLevels) Product::each([&](int r, int c) { tile.sum(r, c) += earlier.sum(r, c); });
     sync_block();
-    Sum* sums = shared_memory<Sum>();
-    Product::each([&](int r, int c) {
-      if (kTwoLevels) tile.sum(r, c) += earlier.sum(r, c);
-      sums[Product::row(r) * kPitch + Product::column(c)] = tile.sum(r, c);
-    });
-    sync_block();
-    loader.store([&](int row, int column) { return sums[row * kPitch + column]; });
+    const Slab<Product> slab(loader.begin_stores(stages + kSlabBytes));
+    DILCONV_NO_UNROLL
+    for (int first = 0; first < Product::kColumns; first += Slab<Product>::kColumns) {
+      if (first > 0) sync_block();
+      if (Product::warp_column() / Slab<Product>::kColumns == first / Slab<Product>::kColumns) {
+        slab.write(tile);
+      }
+      sync_block();
+      loader.store(slab, first);
+    }
   }
 };
 
@@ -130,12 +141,12 @@ template <class Product>
 double gemm_cycles(double steps) {
   constexpr double kProductsPerCycle =
       (Product::kTensorCores ? 2560.0 : 460.0) / sizeof(typename Product::Element);
-  constexpr double kRequestCycles = Product::kTensorCores ? 0 : 270;
+  constexpr double kRequestCycles = Product::kTensorCores ? 0 : 140;
   constexpr double kCacheBytesPerCycle = 40;
   const double step =
       std::max(kGemmRows * Product::kColumns * Product::kDepth / kProductsPerCycle + kRequestCycles,
-               (kGemmRows + Product::kColumns) * kLineBytes / kCacheBytesPerCycle);
-  return (steps + 2) * step + 20.0 * Product::kColumns;
+               Product::kStageBytes / kCacheBytesPerCycle);
+  return (steps + 3) * step + 10.0 * Product::kColumns;
 }
 
 // Activations must be channels-last in whole aligned chunks, except for int8.

@@ -1,10 +1,11 @@
 // A GEMM tile in shared memory, and its product on tensor cores or with plain FMAs.
 //
-// Operands lie in panels of 128-byte lines. The eight 16-byte chunks of a line are permuted by its
-// number, so that eight lines of one chunk, or one line of eight, meet no bank twice. A line runs
-// along the depth (the index summed over), or, when kTransposed, along the rows of the operand.
+// An operand lies as rows of four 16-byte chunks along the depth (the index summed over), or, when
+// kTransposed, in panels of 128-byte lines along its rows. Chunks are permuted by the number of
+// their row or line, so that eight of those in one column, or in a row, meet no bank twice.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "cuda/device.cuh"
@@ -16,10 +17,17 @@ constexpr int kChunksPerLine = 8;
 constexpr int kLineBytes = kChunkBytes * kChunksPerLine;
 constexpr int kGemmThreads = 128;
 constexpr int kGemmRows = 128;
-// The block copies this many lines at once, a chunk per thread.
+constexpr int kChunksPerRow = 4;
+constexpr int kRowBytes = kChunkBytes * kChunksPerRow;
+// The block copies this many lines or rows at once, a chunk per thread.
 constexpr int kLinesPerCopy = kGemmThreads / kChunksPerLine;
+constexpr int kRowsPerCopy = kGemmThreads / kChunksPerRow;
 
-DILCONV_DEVICE int chunk_offset(int line, int chunk) {
+DILCONV_DEVICE int offset_in_rows(int row, int chunk) {
+  return row * kRowBytes + (chunk ^ (row >> 1 & 3)) * kChunkBytes;
+}
+
+DILCONV_DEVICE int offset_in_lines(int line, int chunk) {
   return line * kLineBytes + (chunk ^ (line & 7)) * kChunkBytes;
 }
 
@@ -38,10 +46,12 @@ struct Tile {
   static constexpr bool kTensorCores = kTensorCoresT;
   static constexpr int kColumns = kColumnsT;
   static constexpr int kPerChunk = kChunkBytes / sizeof(T);
-  static constexpr int kDepth = kPerChunk * kChunksPerLine;
-  static constexpr int kLeftBytes = kGemmRows * kLineBytes;
+  static constexpr int kPerLine = kPerChunk * kChunksPerLine;
+  static constexpr int kDepth =
+      std::max(kPerChunk * kChunksPerRow, kTransposed ? kLinesPerCopy : 0);
+  static constexpr int kLeftBytes = kGemmRows * kDepth * sizeof(T);
   static constexpr int kStageBytes =
-      kLeftBytes + (kTransposed && kColumns < kDepth ? kDepth : kColumns) * kLineBytes;
+      kLeftBytes + std::max(kColumns, kTransposed ? kPerLine : 0) * kDepth * sizeof(T);
 
   static constexpr int kWarpsAcross = kColumns > 32 ? 2 : 1;
   static constexpr int kWarpRows = kGemmRows * kWarpsAcross / (kGemmThreads / kWarp);
@@ -52,6 +62,7 @@ struct Tile {
   static constexpr bool kReadsChunks = kTransposed && sizeof(T) > 2;
   static constexpr int kRowRun = kReadsChunks ? kPerChunk : 1;
   static constexpr int kColumnRun = kTensorCores ? 2 : kRowRun;
+  static constexpr int kLanePitch = kTensorCores ? 2 * kRowRun : kColumnRun;
 
   Fragment<Sum, 4> fragments[kLaneRows / 2][kLaneColumns / 2] = {};
 
@@ -60,16 +71,21 @@ struct Tile {
   DILCONV_DEVICE static int warp_column() {
     return thread_index() / kWarp % kWarpsAcross * kWarpColumns;
   }
-  DILCONV_DEVICE static int row(int r) {
-    return warp_row() + (r / kRowRun * 8 + lane() / 4) * kRowRun + r % kRowRun;
-  }
-  DILCONV_DEVICE static int column(int c) {
+  // How far a lane's rows and columns lie from its first.
+  DILCONV_DEVICE static int row_step(int r) { return r / kRowRun * 8 * kRowRun + r % kRowRun; }
+  DILCONV_DEVICE static int column_step(int c) {
     if constexpr (kTensorCores && kReadsChunks) {
-      return warp_column() + c / 8 * 32 + (lane() % 4 * 2 + c % 2) * kPerChunk + c / 2 % kPerChunk;
+      return c / 8 * 32 + c % 2 * kPerChunk + c / 2 % kPerChunk;
     } else {
-      return warp_column() + (c / kColumnRun * 4 + lane() % 4) * kColumnRun + c % kColumnRun;
+      return c / kColumnRun * 4 * kColumnRun + c % kColumnRun;
     }
   }
+  DILCONV_DEVICE static int row(int r) { return warp_row() + lane() / 4 * kRowRun + row_step(r); }
+  DILCONV_DEVICE static int column(int c) {
+    return warp_column() + lane() % 4 * kLanePitch + column_step(c);
+  }
+  // The place among four lanes of those that own a column.
+  DILCONV_DEVICE static unsigned owner(unsigned column) { return column / kLanePitch % 4; }
   DILCONV_DEVICE Sum& sum(int r, int c) { return fragments[r / 2][c / 2][r % 2 * 2 + c % 2]; }
 
   // Calls body(r, c) for each of the lane's sums.
@@ -84,9 +100,12 @@ struct Tile {
 
   // The byte offset of an operand's element.
   DILCONV_DEVICE static int offset(unsigned row, unsigned depth) {
-    const unsigned line = kTransposed ? row / kDepth * kDepth + depth : row;
-    const unsigned place = kTransposed ? row % kDepth : depth;
-    return chunk_offset(line, place / kPerChunk) + place % kPerChunk * sizeof(T);
+    if constexpr (kTransposed) {
+      return offset_in_lines(row / kPerLine * kDepth + depth, row % kPerLine / kPerChunk) +
+             row % kPerChunk * sizeof(T);
+    } else {
+      return offset_in_rows(row, depth / kPerChunk) + depth % kPerChunk * sizeof(T);
+    }
   }
 
   DILCONV_DEVICE void accumulate(const char* stage) {
@@ -95,7 +114,7 @@ struct Tile {
     } else if constexpr (kTransposed) {
       multiply_transposed(stage, stage + kLeftBytes);
     } else {
-      multiply_along_lines(stage, stage + kLeftBytes);
+      multiply_along_rows(stage, stage + kLeftBytes);
     }
   }
 
@@ -163,7 +182,7 @@ struct Tile {
     }
   }
 
-  DILCONV_DEVICE void multiply_along_lines(const char* left, const char* right) {
+  DILCONV_DEVICE void multiply_along_rows(const char* left, const char* right) {
     DILCONV_NO_UNROLL
     for (int depth = 0; depth < kDepth; depth += kPerChunk) {
       Chunk a[kLaneRows], b[kLaneColumns];

@@ -32,8 +32,7 @@ class WeightGradLoader {
     typename Product::Sum* parts;
   };
 
-  DILCONV_DEVICE WeightGradLoader(const Arguments& arguments, int block, char* /*table*/)
-      : a_(arguments) {
+  DILCONV_DEVICE WeightGradLoader(const Arguments& arguments, int block) : a_(arguments) {
     const Geometry& g = a_.g;
     first_column_ = a_.column_tiles.peel(block) * Product::kColumns;
     first_row_ = a_.row_tiles.peel(block) * kGemmRows;
@@ -61,7 +60,7 @@ class WeightGradLoader {
   DILCONV_DEVICE int steps() const { return steps_; }
 
   DILCONV_DEVICE void load(char* stage) {
-    stage += chunk_offset(thread_index() / kChunksPerLine, thread_index() % kChunksPerLine);
+    stage += offset_in_lines(thread_index() / kChunksPerLine, thread_index() % kChunksPerLine);
     DILCONV_UNROLL
     for (int line = 0; line < kDepth; line += kLinesPerCopy) {
       load_cell(stage + line * kLineBytes, depth_ + line);
@@ -69,24 +68,21 @@ class WeightGradLoader {
     depth_ += kDepth;
   }
 
-  template <class Sums>
-  DILCONV_DEVICE void store(Sums sums) const {
-    const Geometry& g = a_.g;
-    int tap = first_row_ + thread_index();
-    const int channel = a_.in_channels.peel(tap);
-    if (tap >= g.weight_taps || channel >= g.in_channels) return;
-    const Index per_output = g.weight_taps * g.in_channels;
-    const Index output = (Index{split_} * g.groups + group_) * g.out_channels + first_column_;
-    auto* part = a_.parts + output * per_output + tap * g.in_channels + channel;
-    const int columns = std::min(+Product::kColumns, g.out_channels - first_column_);
-    for (int c = 0; c < columns; ++c) part[c * per_output] = sums(thread_index(), c);
+  DILCONV_DEVICE bool begin_stores(char* /*table*/) const { return false; }
+
+  DILCONV_DEVICE void store(const Slab<Product>& slab, int first_column) const {
+    if (a_.g.in_channels % Slab<Product>::kRun == 0) {
+      store_runs<Slab<Product>::kRun>(slab, first_column_ + first_column);
+    } else {
+      store_runs<1>(slab, first_column_ + first_column);
+    }
   }
 
  private:
   static constexpr int kDepth = Product::kDepth;
   static constexpr int kPanelBytes = kDepth * kLineBytes;
-  static constexpr int kLeftPanels = kGemmRows / kDepth;
-  static constexpr int kRightPanels = ceil_div(Product::kColumns, kDepth);
+  static constexpr int kLeftPanels = kGemmRows / Product::kPerLine;
+  static constexpr int kRightPanels = ceil_div(Product::kColumns, Product::kPerLine);
 
   // How a chunk of rows moves the place that an output reads.
   struct Row {
@@ -96,7 +92,25 @@ class WeightGradLoader {
 
   // The row or column at which this thread's chunk of a panel starts.
   DILCONV_DEVICE static int my_place(int panel) {
-    return panel * kDepth + thread_index() % kChunksPerLine * Product::kPerChunk;
+    return panel * Product::kPerLine + thread_index() % kChunksPerLine * Product::kPerChunk;
+  }
+
+  // A thread keeps to one run of rows.
+  template <int kWidth>
+  DILCONV_DEVICE void store_runs(const Slab<Product>& slab, int first_column) const {
+    const Geometry& g = a_.g;
+    const auto [row, my_column] = slab.cell(thread_index() * kWidth);
+    int tap = first_row_ + row;
+    const int channel = a_.in_channels.peel(tap);
+    if (tap >= g.weight_taps || channel >= g.in_channels) return;
+    const Index per_output = g.weight_taps * g.in_channels;
+    const Index output = (Index{split_} * g.groups + group_) * g.out_channels + first_column;
+    auto* part = a_.parts + output * per_output + tap * g.in_channels + channel;
+    const int columns = std::min(+Slab<Product>::kColumns, g.out_channels - first_column);
+    for (int c = my_column; c < columns; c += kWidth) {
+      *reinterpret_cast<Pack<typename Product::Sum, kWidth>*>(part + c * per_output) =
+          slab.template read<kWidth>(c * kGemmRows + row);
+    }
   }
 
   DILCONV_DEVICE Row describe_row(int tap) const {
@@ -171,7 +185,7 @@ Plan plan(Pipeline pipeline, const ConvProblem& p) {
     return pipeline.seconds(load(splits)) + pipeline.seconds({.bytes = bytes});
   };
   const auto filling = [&](int blocks_per_multiprocessor) {
-    return std::max(split_count(pipeline, tiles, blocks_per_multiprocessor, steps, 8),
+    return std::max(split_count(pipeline, tiles, blocks_per_multiprocessor, steps, 16),
                     ceil_div(depth, kMostDepth));
   };
   t.splits = static_cast<int>(

@@ -26,7 +26,7 @@ Geometry with_axes(const Geometry& geometry, const std::array<int, kAxes>& order
 
 // Lanes go to groups when those lie closer than cells, as many as leave few of them idle.
 int choose_group_bits(const Geometry& g) {
-  const Offset group_step = g.input.channel_offset(4 * g.in_channels) / 4;
+  const double group_step = g.input.channel_step() * g.in_channels;
   for (int a = 0; a < kAxes; ++a) {
     if (g.axes[a].input > 1 && g.input.spatial[a] <= group_step) return 0;
   }
@@ -70,6 +70,48 @@ void add_plans(std::vector<Plan>& plans, const StripRequest& request) {
 
 }  // namespace
 
+bool StripRequest::suits(Across across, int outputs) const {
+  if (across == Across::outputs) return depthwise == (outputs == 1);
+  const ConvProblem& p = problem;
+  if (!depthwise || p.out_channels > 1) return false;
+  if (across == Across::packed_cells) {
+    const Axis& last = p.axes[kAxes - 1];
+    const Index steps = last.input | last.output | last.pad | (last.taps > 1 ? last.dilation : 0);
+    return last.stride == 1 && steps % outputs == 0 && packing(across, outputs).is_possible();
+  }
+  if (p.groups % outputs != 0) return false;
+  return packing(Across::packed_groups, outputs).is_possible() == (across == Across::packed_groups);
+}
+
+RunCondition StripRequest::packing(Across across, int width) const {
+  return {problem, {kInput, kOutput}, {width, across == Across::packed_groups}};
+}
+
+Plan StripRequest::finish(const Pipeline& completed, Across across, int outputs, int cells,
+                          int taps) const {
+  using std::to_string;
+  const char* kinds[] = {"", " groups", " packed groups", " packed cells"};
+  return completed.finish(depthwise ? "depthwise" : "narrow",
+                          to_string(outputs) + "x" + to_string(cells) + "x" + to_string(taps) +
+                              kinds[static_cast<int>(across)] + note);
+}
+
+Geometry merged(Geometry g, Across across, int count) {
+  if (across == Across::packed_cells) {
+    CompactAxis& last = g.axes[kAxes - 1];
+    last.input /= count;
+    last.output /= count;
+    last.pad /= count;
+    last.dilation = last.taps > 1 ? last.dilation / count : 1;
+    for (Layout* layout : {&g.input, &g.output, &g.side}) layout->spatial[kAxes - 1] *= count;
+  } else if (across != Across::outputs) {
+    g.groups /= count;
+    g.out_channels = count;
+    g.input.channel *= count;
+  }
+  return g;
+}
+
 std::vector<StripGrid> strip_grids(const Geometry& g, int outputs, int cells) {
   const int group_bits = choose_group_bits(g);
   std::vector<StripGrid> grids;
@@ -88,7 +130,7 @@ double lines_per_load(const StripGrid& grid, const Layout& layout, int channels,
   const double strip_step =
       grid.inner.value() > 1 ? 1.0 * layout.spatial[2] * stride
                              : 1.0 * layout.spatial[1] * (grid.spacing < strip_lanes ? cells : 1);
-  const double group_step = layout.channel_offset(4 * channels) / 4.0;
+  const double group_step = layout.channel_step() * channels;
   // Half of all loads straddle one more line.
   return 0.5 + lines(group_lanes, group_step) * lines(strip_lanes, strip_step);
 }

@@ -1,6 +1,6 @@
 // The weight gradient on strips (see strips.cuh). Any strides.
 //
-// A thread keeps kOutputs x kCrossTaps x kTaps sums for one input channel while it walks over many
+// A thread keeps kWeights x kCrossTaps x kTaps sums for one input channel while it walks over many
 // strips, so a depthwise kernel of up to 7x7 or 3x3x3 taps reads its data once. The blocks for the
 // further taps and channels of larger ones are neighbours, and find the same data in the cache.
 // Each block's sums are one part.
@@ -23,8 +23,8 @@ template <class T, class Shape>
 struct StripWeightGrad {
   static constexpr int kThreads = kStripThreads;
   using Sum = Accumulator<T>;
-  using Sums = Sum[Shape::kCrossTaps][Shape::kOutputs][Shape::kTaps];
-  static constexpr int kTileSums = Shape::kOutputs * Shape::kTaps;
+  using Sums = Sum[Shape::kCrossTaps][Shape::kWeights][Shape::kTaps];
+  static constexpr int kTileSums = Shape::kWeights * Shape::kTaps;
   static constexpr int kSharedBytes = kTileSums * kThreads * sizeof(Sum);
 
   struct Task {
@@ -60,10 +60,14 @@ struct StripWeightGrad {
     for (int i = 0; i < Shape::kCells; ++i) {
       const T* cell =
           grad + (first_grad + std::min(i, strip.cells - 1) * grid.spacing * g.output.spatial[1]);
-      DILCONV_UNROLL
-      for (int k = 0; k < Shape::kOutputs; ++k) {
-        const int output = std::min(task.first_output + k, g.out_channels - 1);
-        grads[i][k] = widen(load_scaled(cell, output * g.output.channel, sizeof(T)));
+      if constexpr (Shape::kAcross == Across::outputs) {
+        DILCONV_UNROLL
+        for (int k = 0; k < Shape::kOutputs; ++k) {
+          const int output = std::min(task.first_output + k, g.out_channels - 1);
+          grads[i][k] = widen(load_scaled(cell, output * g.output.channel, sizeof(T)));
+        }
+      } else {
+        load_strips<Shape::kWidth>(grads[i], cell, 0, g.output.channel, sizeof(T));
       }
     }
     const Window<T, Shape> window(grid, strip, task.piece, input);
@@ -72,7 +76,7 @@ struct StripWeightGrad {
       const int at[kAxes] = {g.axes[0].source(strip.at[0], t0), 0,
                              g.axes[2].source(strip.at[2], t2)};
       if (!g.axes[0].holds(at[0]) || !g.axes[2].holds(at[2])) return;
-      Sum inputs[Shape::kWindow];
+      typename Window<T, Shape>::Values inputs;
       window.load(inputs, channel + g.input.cell_offset(strip.n, at));
       DILCONV_UNROLL
       for (int i = 0; i < Shape::kCells; ++i) {
@@ -81,14 +85,15 @@ struct StripWeightGrad {
         DILCONV_UNROLL
         for (int k = 0; k < Shape::kOutputs; ++k) {
           DILCONV_UNROLL
-          for (int t = 0; t < Shape::kTaps; ++t) sums[j][k][t] += grads[i][k] * inputs[i + t];
+          for (int t = 0; t < Shape::kTaps; ++t)
+            sums[j][k % Shape::kWeights][t] += grads[i][k] * inputs[i + t][k % Shape::kInputs];
         }
       }
     });
   }
 
   // Leaves each group's totals with its first thread.
-  DILCONV_DEVICE void sum_over_block(Sum (&sums)[Shape::kOutputs][Shape::kTaps]) const {
+  DILCONV_DEVICE void sum_over_block(Sum (&sums)[Shape::kWeights][Shape::kTaps]) const {
     sum_over_lanes(sums, grid.group_bits);
     Sum* mine = shared_memory<Sum>() + thread_index();
     DILCONV_UNROLL
@@ -118,7 +123,7 @@ struct StripWeightGrad {
         const Offset along = task.piece.first + t * grid.tap_step;
         const Offset at = (cross_tap + along * g.axes[1].tap_pitch) * g.in_channels + task.channel;
         DILCONV_UNROLL
-        for (int k = 0; k < Shape::kOutputs; ++k) {
+        for (int k = 0; k < Shape::kWeights; ++k) {
           if (writes && t < task.piece.taps && task.first_output + k < g.out_channels) {
             parts[first + (k * per_output + at)] = sums[j][k][t];
           }
@@ -135,7 +140,7 @@ struct StripWeightGrad {
         grid.piece<Shape>(start + schedule.pieces.peel(split) * Shape::kTaps * grid.tap_step);
     task.first_cross_tap = schedule.cross_blocks.peel(split) * Shape::kCrossTaps;
     task.channel = schedule.channels.peel(split);
-    task.first_output = grid.output_blocks.peel(split) * Shape::kOutputs;
+    task.first_output = grid.output_blocks.peel(split) * Shape::kWeights;
     task.group = grid.group(grid.group_blocks.peel(split));
     const Index span = Index{schedule.steps} * grid.strips_per_block();
     const int end = static_cast<int>(std::min<Index>((split + 1) * span, grid.count));
@@ -171,29 +176,33 @@ Schedule make_schedule(const Pipeline& pipeline, const StripGrid& grid) {
 }
 
 template <class T, class Shape>
-Load estimate(const StripGrid& grid, const Schedule& schedule) {
+Load estimate(const StripGrid& grid, const Schedule& schedule, double bytes) {
   const Geometry& g = grid.g;
   const double crossings = 1.0 * g.axes[0].taps * g.axes[2].taps / schedule.cross_blocks.value();
   const double grads = Shape::kOutputs * Shape::kCells;
-  const double instructions = 60 + 6 * Shape::kWindow + 4 * grads +
-                              crossings * (grads * Shape::kTaps + 2 * Shape::kWindow + 15);
+  const double loads = Shape::kWindow * std::max(Shape::kInputs / Shape::kWidth, 1);
+  const double instructions = 60 + 6 * Shape::kWindow + 4 * grads / Shape::kWidth +
+                              crossings * (grads * Shape::kTaps + 2 * loads + 15);
   const double lines =
-      crossings * Shape::kWindow *
+      crossings * loads *
           lines_per_load(grid, g.input, g.in_channels, g.axes[2].stride, Shape::kCells, sizeof(T)) +
-      grads * lines_per_load(grid, g.output, g.out_channels, 1, Shape::kCells, sizeof(T));
-  const double shuffles = 25 * crossings * Shape::kOutputs * Shape::kTaps;
+      grads / Shape::kWidth *
+          lines_per_load(grid, g.output, g.out_channels, 1, Shape::kCells, sizeof(T));
+  const double shuffles = 25 * crossings * Shape::kWeights * Shape::kTaps;
   return {1.0 * schedule.blocks, schedule.steps * std::max(instructions, 4 * lines) + shuffles,
-          g.elements() * sizeof(T)};
+          bytes};
 }
 
 template <class T, class Shape>
-Plan plan(const StripRequest& request) {
+Pipeline plan(const StripRequest& request) {
   using Kernel = StripWeightGrad<T, Shape>;
   Pipeline pipeline = request.pipeline;
+  const Geometry geometry = compact(request.problem);
   const auto load = [&](const StripGrid& grid) {
-    return estimate<T, Shape>(grid, make_schedule<Shape>(pipeline, grid));
+    return estimate<T, Shape>(grid, make_schedule<Shape>(pipeline, grid),
+                              geometry.elements() * sizeof(T));
   };
-  const StripGrid grid = fastest_grid<Shape>(pipeline, compact(request.problem), load);
+  const StripGrid grid = fastest_grid<Shape>(pipeline, geometry, load);
   const Schedule schedule = make_schedule<Shape>(pipeline, grid);
   const PartialSums sums = weight_sums(request.problem, schedule.splits);
   const auto parts = pipeline.reserve<Accumulator<T>>(sums.parts * sums.size());
@@ -203,16 +212,14 @@ Plan plan(const StripRequest& request) {
            schedule.blocks, Kernel::kSharedBytes, on.stream);
   });
   add_totals(pipeline, sums, parts.offset, kWeight);
-  return request.finish<Shape>(pipeline);
+  return pipeline;
 }
 
 }  // namespace
 
 void add_weight_grad_plans(std::vector<Plan>& plans, const StripRequest& request) {
   with_float_type(request.problem.dtype, [&]<class T>(T) {
-    for_each_strip_shape<T>([&]<class Shape>(Shape) {
-      if (request.suits<Shape>()) plans.push_back(plan<T, Shape>(request));
-    });
+    request.add_plans<T>(plans, [&]<class Shape>(Shape) { return plan<T, Shape>(request); });
   });
 }
 
