@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     cost_model,
+    gpu,
     inference,
     machine,
     models,
@@ -19,6 +20,7 @@ from benchmarks import (
     peers,
     plot,
     pools,
+    sass,
     scaling,
     sweep,
     tables,
@@ -55,7 +57,9 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "model-layers": models.layers,
     "windows": windows.windows,
     "pools": pools.pools,
-    "gpu": training.gpu,
+    "gpu": gpu.gpu,
+    "instructions": sass.instructions,
+    "occupancy": sass.occupancy,
 }
 TABLES: dict[str, Callable[[argparse.Namespace], list[Layer]]] = {
     "dilated": lambda args: tables.read_table(tables.DILATED),
@@ -82,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", nargs="+", dest="models", choices=zoo.MODELS, default=list(zoo.MODELS))
     add("--pool", nargs="+", dest="pools", metavar="GLOB", default=["*"], help="only these pools")
     add("--precision", nargs="+", dest="precisions", choices=PRECISIONS, default=PRECISIONS)
+    add("--arch", nargs="+", dest="architectures", choices=sass.MULTIPROCESSORS, help="of GPUs")
     add("--table", help=f"{', '.join(TABLES)} or a CSV file; default: the suite's own")
     add("--seed", type=int, default=0, help="of the sweep's layers")
     add("--random", type=int, default=200, help="how many random layers `choice` adds")

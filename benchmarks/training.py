@@ -28,7 +28,6 @@ FAMILY_TARGETS = {
     "depthwise": 8,
     "dense1d": 1.4,
 }
-GPU_TARGETS = {"depthwise": 2.5, "narrow3d": 1.5, "far2d": 1.5, "wide2d": 0.6}
 AVX2_ONLY = {
     "DILCONV_ISA": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -185,23 +184,4 @@ def half(args: argparse.Namespace) -> Result:
         slowdown = result.column(f"{dtype} / float32")
         result.target(f"{dtype}, geometric mean", geometric_mean, slowdown, 1.2, at_most=True)
         result.target(f"{dtype}, every layer", max, slowdown, 1.2, at_most=True)
-    return result
-
-
-def gpu(args: argparse.Namespace) -> Result:
-    """training step in float32, TF32 and bfloat16: our kernels alone, and autotuned"""
-    result = Result("Training step with cudnn.benchmark", notes=[LEGEND])
-    result.notes.append("`autotuned` is `ratio` when the autotuner may also pick PyTorch's kernel.")
-    for precision in args.precisions:
-        torch.backends.cudnn.allow_tf32 = precision == "tf32"
-        for layer in progress(args.layers):
-            for name in args.passes or ("step",):
-                row = measure(layer, name, args, precision, tuned=True)
-                result.rows.append({"precision": precision, "batch": layer.batch, **row})
-        for family, limit in GPU_TARGETS.items():
-            ratios = _steps(result, "ratio", family=family, precision=precision)
-            result.target(f"{precision} {family}, ours alone", geometric_mean, ratios, limit)
-        tuned = _steps(result, "autotuned", precision=precision)
-        result.target(f"{precision}, every layer, autotuned", min, tuned, 0.95)
-        result.notes.append(machine.describe_limits(precision, args.device))
     return result

@@ -8,7 +8,7 @@ import pytest
 import torch
 from networks import Network, assert_close, image
 
-from benchmarks import contenders, layers, peers, sweep, tables, zoo
+from benchmarks import contenders, layers, peers, sass, sweep, tables, zoo
 from benchmarks.__main__ import SUITES, main
 from benchmarks.child import Child
 from benchmarks.results import Result
@@ -16,6 +16,7 @@ from dilconv._cli.timing import race
 
 # These start a process per measurement, or a compiler.
 SLOW_SUITES = ("memory", "model-memory", "model-compile", "avx2", "huge-pages", "import")
+SLOW_SUITES += ("gpu", "instructions", "occupancy")
 
 
 def test_race_interleaves_and_stops_at_the_budget_after_three_samples():
@@ -158,6 +159,8 @@ def test_suite_runs(suite, tmp_path, monkeypatch):
     if suite == "model-memory":  # a child process knows only the real ones
         model = "resnet18_os8"
         pytest.importorskip("timm")
+    if suite in ("instructions", "occupancy") and not sass.has_tools():
+        pytest.skip("needs nvcc and cuobjdump")
     options = f"--smoke --no-compile --random 2 --family wide2d depthwise upsample --model {model}"
     main([suite, *options.split(), "--out", str(tmp_path)])
     report = json.loads((tmp_path / f"{suite}.json").read_text())
