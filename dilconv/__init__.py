@@ -5,6 +5,7 @@ from dilconv._ops.descriptor import ConvolutionDescriptor
 from dilconv._rewrite import pickles as _pickles
 from dilconv._rewrite.conversion import convert, revert
 from dilconv._rewrite.fuse import fuse
+from dilconv._rewrite.streaming.live import Stream, stream
 from dilconv._runtime.explain import Report, explain
 from dilconv._runtime.library import library_paths, release_memory
 from dilconv._runtime.options import options
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ConvolutionDescriptor",
     "Report",
+    "Stream",
     "convert",
     "explain",
     "functional",
@@ -22,6 +24,7 @@ __all__ = [
     "options",
     "release_memory",
     "revert",
+    "stream",
     "tf",
 ]
 

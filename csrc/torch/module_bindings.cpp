@@ -99,6 +99,7 @@ PYBIND11_MODULE(_native, module) {
   bind_planning(module);
   bind_validation(module);
   bind_host(module);
+  bind_stream(module);
 }
 
 }  // namespace dilconv::bindings

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import torch
 
+from dilconv._rewrite.streaming.live import Stream
 from dilconv._runtime import planning as _planning
 from dilconv._runtime.table import format_table
 from dilconv._runtime.torch_calls import TorchCall, Watcher, why_unconverted
@@ -91,7 +92,10 @@ def explain(model_or_function: Callable[..., Any], *inputs: Any, **keywords: Any
 
     A convolution or pool that torch ran has a row too, with the reason and the remedy.
     To see the gradient passes too, give a function that calls `backward()`.
+    A stream is not called: its rows are the steps that every chunk runs.
     """
+    if isinstance(model_or_function, Stream):
+        return Report([Row(*step, {}, {}) for step in model_or_function._steps()], {})
     if not callable(model_or_function):
         raise TypeError(
             f"explain needs a model or function, got {type(model_or_function).__name__}"

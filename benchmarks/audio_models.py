@@ -1,0 +1,124 @@
+"""Audio models as their authors write them for offline use, with random weights."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+AMP_DILATIONS = tuple(2**i for i in range(10))
+
+
+class AmpLayer(nn.Module):
+    def __init__(self, channels: int, dilation: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(channels, channels, 3, dilation=dilation)
+        self.mixer = nn.Conv1d(1, channels, 1, bias=False)
+        self.residual = nn.Conv1d(channels, channels, 1)
+        self.history = 2 * dilation
+
+    def forward(self, x: Tensor, audio: Tensor) -> tuple[Tensor, Tensor]:
+        y = self.conv(x)
+        y = torch.tanh(y + self.mixer(audio)[..., -y.shape[-1] :])
+        return x[..., self.history :] + self.residual(y), y
+
+
+class AmpStack(nn.Module):
+    def __init__(self, inputs: int, channels: int, outputs: int, dilations: Sequence[int]) -> None:
+        super().__init__()
+        self.entry = nn.Conv1d(inputs, channels, 1, bias=False)
+        self.layers = nn.ModuleList(AmpLayer(channels, dilation) for dilation in dilations)
+        self.head = nn.Conv1d(channels, outputs, 1)
+
+
+class Amp(nn.Module):
+    """A guitar amp's WaveNet: stacks of 16 and 8 channels, on an input that is padded once."""
+
+    def __init__(self, dilations: Sequence[int] = AMP_DILATIONS) -> None:
+        super().__init__()
+        self.stacks = nn.ModuleList([AmpStack(1, 16, 8, dilations), AmpStack(16, 8, 1, dilations)])
+        self.history = 4 * sum(dilations)
+
+    def forward(self, audio: Tensor) -> Tensor:
+        length = audio.shape[-1]
+        x = audio = torch.cat([torch.zeros(len(audio), 1, self.history).to(audio), audio], -1)
+        total = None
+        for stack in self.stacks:
+            x = stack.entry(x)
+            for layer in stack.layers:
+                x, skip = layer(x, audio)
+                total = skip[..., -length:] if total is None else total + skip[..., -length:]
+            total = stack.head(total)
+        assert total is not None
+        return total
+
+    def operations(self) -> int:
+        """For each sample. The last layer's residual feeds nothing."""
+        weights = [layer.weight for layer in self.modules() if isinstance(layer, nn.Conv1d)]
+        unused = self.stacks[-1].layers[-1].residual.weight
+        return 2 * (sum(weight.numel() for weight in weights) - unused.numel())
+
+
+class CachedAmp(nn.Module):
+    """The same model, rewritten by hand to take and return each layer's latest inputs."""
+
+    def __init__(self, amp: Amp) -> None:
+        super().__init__()
+        self.stacks = amp.stacks
+
+    def empty_caches(self) -> list[Tensor]:
+        layers = [layer for stack in self.stacks for layer in stack.layers]
+        return [torch.zeros(1, layer.conv.in_channels, layer.history) for layer in layers]
+
+    def forward(self, audio: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+        x, total, kept = audio, None, list[Tensor]()
+        for stack in self.stacks:
+            x = stack.entry(x)
+            for layer in stack.layers:
+                window = torch.cat([caches[len(kept)], x], -1)
+                kept.append(window[..., -layer.history :])
+                y = torch.tanh(layer.conv(window) + layer.mixer(audio))
+                x, total = x + layer.residual(y), y if total is None else total + y
+            total = stack.head(total)
+        assert total is not None
+        return total, *kept
+
+
+class VocoderBlock(nn.Module):
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.pairs = nn.ModuleList(
+            nn.ModuleList(
+                nn.Conv1d(channels, channels, taps, dilation=d, padding=d * (taps // 2))
+                for d in (dilation, 1)
+            )
+            for dilation in (1, 3, 5)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        for first, second in self.pairs:
+            x = x + second(F.leaky_relu(first(F.leaky_relu(x, 0.1)), 0.1))
+        return x
+
+
+class Vocoder(nn.Module):
+    """HiFi-GAN's generator: V1 at 512 channels and V2 at 128. A frame gives 256 samples."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.entry = nn.Conv1d(80, channels, 7, padding=3)
+        self.upsamplers, self.blocks = nn.ModuleList(), nn.ModuleList()
+        for rate in (8, 8, 2, 2):
+            channels //= 2
+            self.upsamplers.append(
+                nn.ConvTranspose1d(2 * channels, channels, 2 * rate, rate, rate // 2)
+            )
+            self.blocks.append(nn.ModuleList(VocoderBlock(channels, taps) for taps in (3, 7, 11)))
+        self.exit = nn.Conv1d(channels, 1, 7, padding=3)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = self.entry(frames)
+        for upsampler, (first, second, third) in zip(self.upsamplers, self.blocks, strict=True):
+            x = upsampler(F.leaky_relu(x, 0.1))
+            x = (first(x) + second(x) + third(x)) / 3
+        return torch.tanh(self.exit(F.leaky_relu(x)))

@@ -1,0 +1,277 @@
+"""`dilconv.stream`, and the Stream that it returns."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from dilconv._ops.arguments import ArgumentError, integer, is_sequence
+from dilconv._rewrite.streaming.borrowing import borrowed
+from dilconv._rewrite.streaming.graph import NotStreamable
+from dilconv._runtime.library import native
+
+if TYPE_CHECKING:
+    from dilconv._rewrite.streaming.blueprint import Blueprint
+
+_CPU = torch.device("cpu")
+
+
+def _check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if not value.is_cpu or value.layout != torch.strided or value.is_complex():
+        raise ArgumentError(
+            f"{name} must be a dense, real tensor on the CPU, where streams run; "
+            f"got {value.dtype}, {value.layout}, on {value.device}"
+        )
+
+
+def _kept(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+class Stream:
+    """A model that takes its input a chunk at a time. `dilconv.stream` makes one.
+
+    Call it with one chunk of each input. It returns every output sample that is now settled.
+    """
+
+    def __init__(self, blueprint: Blueprint, state: Any, settings: dict[int, Any]) -> None:
+        self._blueprint = blueprint
+        self._state = state
+        self._settings = settings  # by position: the inputs without a time axis, as last given
+        self._timed = [(i, port) for i, port in enumerate(blueprint.inputs) if port]
+        self._lock = threading.Lock()  # the engine runs without the GIL
+
+    @property
+    def latency(self) -> int:
+        """How many input samples past an output's own time it waits for: 0 if causal."""
+        return self._blueprint.latency
+
+    @property
+    def receptive_field(self) -> int | float:
+        """How many input samples an output sample spans. Infinite after a `cumsum` over time."""
+        return self._blueprint.receptive_field
+
+    def __call__(self, *chunks: Any) -> Any:
+        blueprint = self._blueprint
+        if len(chunks) != len(blueprint.inputs):
+            raise TypeError(f"the stream takes {len(blueprint.inputs)} inputs, got {len(chunks)}")
+        lengths, places, alive = [], [], []
+        for position, (shape, axis, dtype) in self._timed:
+            chunk = chunks[position]
+            try:
+                sizes = [*chunk.shape]
+                lengths.append(sizes[axis])
+                sizes[axis] = -1
+                if (*sizes,) != shape or chunk.dtype is not dtype or not chunk.is_cpu:
+                    raise self._refusal(position, chunk)
+                room = chunk.untyped_storage().nbytes() // dtype.itemsize - chunk.storage_offset()
+            except (AttributeError, IndexError, NotImplementedError):
+                raise self._refusal(position, chunk) from None
+            strides = chunk.stride()
+            if dtype is not blueprint.dtype or chunk.is_neg():
+                native.check_stream_chunk(chunk.data_ptr(), chunk.shape, strides, room)
+                chunk = chunk.detach().to(blueprint.dtype).resolve_neg()
+                strides, room = chunk.stride(), chunk.numel()
+                alive.append(chunk)
+            places += (chunk.data_ptr(), chunk.shape, strides, room)
+        with self._lock:
+            before = self._follow_settings(chunks) if self._settings else None
+            try:
+                result = self._run(lengths, places, False)
+            except BaseException:
+                if before:
+                    self._adopt(before)
+                raise
+        return result
+
+    def _run(self, lengths: list[int], places: list[Any], last: bool) -> Any:
+        blueprint, results = self._blueprint, []
+        for count, port in zip(self._state.settled(lengths, last), blueprint.outputs, strict=False):
+            sizes = [*port.shape]
+            sizes[port.axis] = count
+            results.append(torch.empty(sizes, dtype=blueprint.dtype, device=_CPU))
+            places.append(results[-1].data_ptr())
+        self._state.run(places, last)
+        if blueprint.is_plain and blueprint.outputs[0].dtype is blueprint.dtype:
+            return results[0]
+        pairs = zip(results, blueprint.outputs, strict=True)
+        return blueprint.structured([result.to(port.dtype) for result, port in pairs])
+
+    def _name(self, position: int) -> str:
+        return "the chunk" if len(self._blueprint.inputs) == 1 else f"input {position}"
+
+    def _refusal(self, position: int, chunk: Any) -> Exception:
+        _check_tensor(self._name(position), chunk)
+        expected: Any = self._blueprint.inputs[position] or self._settings[position]
+        shape = ", ".join("any length" if size < 0 else str(size) for size in expected.shape)
+        return ArgumentError(
+            f"{self._name(position)} must be {expected.dtype} of shape ({shape}), as the example "
+            f"is, got {chunk.dtype} of shape {tuple(chunk.shape)}"
+        )
+
+    def _follow_settings(self, inputs: Sequence[Any]) -> dict[int, Any] | None:
+        """If an input without a time axis has changed, takes it up and returns the old ones."""
+        before, changed = self._settings, False
+        for position, old in before.items():
+            new = inputs[position]
+            if not isinstance(old, Tensor):
+                if isinstance(new, Tensor) or new != old:
+                    raise ArgumentError(
+                        f"{self._name(position)} is no tensor, so it must stay {old!r}, got {new!r}"
+                    )
+                continue
+            _check_tensor(self._name(position), new)
+            if new.shape != old.shape or new.dtype != old.dtype:
+                raise self._refusal(position, new)
+            changed = changed or not torch.equal(new, old)
+        if not changed:
+            return None
+        self._adopt({position: _kept(inputs[position]) for position in before})
+        return before
+
+    def _adopt(self, settings: dict[int, Any]) -> None:
+        for signal, frame in self._blueprint.constants(settings).items():
+            self._state.set(signal, frame.data_ptr())
+        self._settings = settings
+
+    def flush(self) -> Any:
+        """What remains if the signal ends here. The next chunk starts a new signal."""
+        with self._lock:
+            received = self._state.received()
+            if not any(received):
+                self._state.reset()
+                ports = self._blueprint.outputs
+                return self._blueprint.structured(
+                    [torch.empty([max(n, 0) for n in p.shape], dtype=p.dtype) for p in ports]
+                )
+            if why := self._blueprint.mismatch(received):
+                totals = " and ".join(map(str, received))
+                raise ArgumentError(
+                    f"the model takes no input of {totals} samples: {why}. "
+                    "Feed it more, or call reset()"
+                )
+            return self._run([0] * len(received), [0, (), (), 0] * len(received), True)
+
+    def reset(self) -> None:
+        """Drops the signal so far."""
+        with self._lock:
+            self._state.reset()
+
+    def clone(self) -> Stream:
+        """An independent stream at the same point, which shares the weights."""
+        with self._lock:
+            return Stream(self._blueprint, self._state.clone(), self._settings)
+
+    __copy__ = clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stream:
+        return self.clone()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Stream holds packed weights and cannot be saved; save its model instead")
+
+    def __repr__(self) -> str:
+        return f"Stream(latency={self.latency}, receptive_field={self.receptive_field})"
+
+    def _steps(self) -> list[tuple[str, str, str, str, str]]:
+        """For `explain`: each step's layer, ops, problem, algorithm and variant."""
+        blueprint = self._blueprint
+        return [
+            (
+                step.layer.rpartition(" (")[0].removeprefix("the model"),
+                "+".join(step.ops),
+                blueprint.describe(step),
+                step.kind.name.lower(),
+                "" if step.compute else blueprint.isa,
+            )
+            for step in blueprint.steps
+        ]
+
+
+def _time_axes(examples: Sequence[Any], dim: Any) -> list[int | None]:
+    if not is_sequence(dim):
+        dim = [dim if isinstance(x, Tensor) or len(examples) == 1 else None for x in examples]
+    if len(dim) != len(examples):
+        raise ArgumentError(
+            f"dim must have one entry for each of {len(examples)} examples, got {dim}"
+        )
+    axes: list[int | None] = []
+    for position, (example, axis) in enumerate(zip(examples, dim, strict=True)):
+        if axis is not None or not isinstance(example, int | float | str | None):
+            _check_tensor(f"example {position}", example)
+        if axis is not None:
+            axis = integer("dim", axis)
+            if not -example.dim() <= axis < example.dim() or example.numel() == 0:
+                raise ArgumentError(
+                    f"example {position} must have an axis {axis} and hold at least one sample, "
+                    f"got shape {tuple(example.shape)}"
+                )
+            axis %= example.dim()
+        axes.append(axis)
+    if all(axis is None for axis in axes):
+        raise ArgumentError("stream needs an example with a time axis")
+    return axes
+
+
+def _compare(
+    live: Stream,
+    model: Callable[..., Any],
+    examples: Sequence[Any],
+    axes: Sequence[int | None],
+    lengths: Sequence[int],
+) -> None:
+    """At these lengths the model takes another path, which must give the same results."""
+    generator, remaining, inputs = torch.Generator().manual_seed(0), iter(lengths), list(examples)
+    for position, (x, axis) in enumerate(zip(examples, axes, strict=True)):
+        if axis is not None:
+            x = x.detach().index_select(axis, torch.arange(next(remaining)) % x.shape[axis])
+            noisy = x.is_floating_point() and not x.diff(dim=axis).any()
+            inputs[position] = torch.randn(x.shape, generator=generator).to(x) if noisy else x
+    with borrowed(model), torch.random.fork_rng([]):
+        expected = pytree.tree_leaves(model(*map(_kept, inputs)))
+    copy = live.clone()
+    pieces = zip(pytree.tree_leaves(copy(*inputs)), pytree.tree_leaves(copy.flush()), strict=True)
+    ports = iter(live._blueprint.outputs)
+    for whole, pair in zip(expected, pieces, strict=False):
+        if isinstance(pair[0], Tensor):
+            ours = torch.cat(pair, next(ports).axis).double().flatten()
+            theirs = whole.double().flatten() if isinstance(whole, Tensor) else ours[:0]
+            limit = (
+                max(1e-3, 8 * torch.finfo(whole.dtype).eps) if pair[0].is_floating_point() else 0
+            )
+            if len(ours) != len(theirs) or (ours - theirs).norm() > limit * theirs.norm():
+                raise NotStreamable(
+                    f"cannot stream the model: on {lengths[0]} samples it computes something else "
+                    "than on a long input, and a stream cannot know the length in advance"
+                )
+
+
+def stream(
+    model: Callable[..., Any], *examples: Any, dim: int | Sequence[int | None] | None = -1
+) -> Stream:
+    """Makes an offline model take its input a chunk at a time, with the same results.
+
+    `examples` are one whole input of the model, and `dim` is their time axis: one integer for all,
+    or one entry each, with None for an input that has no time axis. The model is read once, in eval
+    mode, and is not changed. If a layer cannot stream, the error names it and says why.
+    """
+    from dilconv._rewrite.streaming.blueprint import Blueprint
+    from dilconv._rewrite.streaming.survey import Survey
+
+    if not callable(model):
+        raise TypeError(f"stream needs a model or function, got {type(model).__name__}")
+    axes = _time_axes(examples, dim)
+    survey = Survey(model, examples, axes)
+    blueprint = Blueprint(survey, examples, axes)
+    settings = {i: _kept(x) for i, x in enumerate(examples) if axes[i] is None}
+    live = Stream(blueprint, blueprint.new_state(), settings)
+    for lengths in survey.exceptions():
+        _compare(live, model, examples, axes, lengths)
+    return live

@@ -1,0 +1,227 @@
+"""Each kind of op that streams, in the spellings that models use."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from stream_cases import Apply, check
+from torch import nn
+
+import dilconv
+
+
+def conv(*args, **keywords):
+    return nn.Conv1d(4, 4, *args, **keywords)
+
+
+def trained(norm):
+    norm.running_mean.normal_()
+    norm.running_var.uniform_(0.5, 2)
+    return norm
+
+
+def codec_padding(x, layer):
+    """Works out its padding in tensors, and treats a short signal apart."""
+    size, stride = torch.tensor(layer.kernel_size[0]), torch.tensor(layer.stride[0])
+    total = size - stride
+    frames = torch.ceil((x.shape[-1] - size + total) / stride).long()
+    sides = total, frames * stride + size - total - x.shape[-1]
+    extra = max(max(sides) - x.shape[-1] + 1, 0)
+    padded = F.pad(F.pad(x, (0, extra)) if extra else x, sides, "reflect")
+    return layer(padded[..., : padded.shape[-1] - extra])
+
+
+def pad_if_needed(x, down, up):
+    length = x.shape[-1]
+    if length % 12:
+        x = F.pad(x, (0, 12 - length % 12))
+    return up(down(x))[..., :length]
+
+
+def pad_by_cat(x, down, up):
+    rest = 8 - (4 + x.shape[-1] % 8) % 8
+    edge = torch.zeros(2, 4, 4).type(x.type())
+    x = torch.cat([x, x.new_zeros(2, 4, rest)], 2)
+    return up(down(torch.cat([edge, x, edge], 2)))[:, :, 4 : -(rest + 4)].contiguous()
+
+
+def cumulative_norm(x, count):
+    mean = x.sum(1, keepdim=True).cumsum(-1) / count
+    power = x.pow(2).sum(1, keepdim=True).cumsum(-1) / count
+    return (x - mean) / (power - mean**2 + 1e-2).sqrt()
+
+
+def pad_once(x, first, second):
+    x = torch.cat([torch.zeros(2, 4, 2 + 16, dtype=x.dtype), x], -1)
+    y = torch.tanh(first(x))
+    z = second(y)
+    return z + y[..., -z.shape[-1] :] + x[..., -z.shape[-1] :]
+
+
+def in_place(x, layer):
+    total = torch.zeros(x.shape, dtype=x.dtype)
+    y = layer(x)
+    view = y.transpose(1, 2)
+    y.relu_()
+    total += view.transpose(1, 2)
+    y[:, 1:3] = x[:, :2]
+    y[:, 0] *= 2
+    return (total + y).unsqueeze_(1)
+
+
+def trim_to_shorter(x, down, up):
+    y = up(down(x))
+    length = min(x.shape[-1], y.shape[-1])
+    return x[..., :length] * y[..., :length]
+
+
+def by_frames(x, layer):
+    flat = layer(x.transpose(1, 2).reshape(-1, 4)).softmax(-1)
+    return flat.view(2, -1, 6).transpose(1, 2)
+
+
+def activations(x):
+    names = [
+        "relu",
+        "relu6",
+        "elu",
+        "selu",
+        "gelu",
+        "silu",
+        "mish",
+        "softplus",
+        "hardswish",
+        "hardsigmoid",
+        "leaky_relu",
+    ]
+    results = [getattr(F, name)(3 * x) for name in names] + [F.gelu(x, approximate="tanh")]
+    results += [f(x) for f in (torch.tanh, torch.sigmoid, torch.exp, torch.neg, torch.erf)]
+    results += [f(x.abs() + 0.1) for f in (torch.log, torch.log1p, torch.rsqrt, torch.reciprocal)]
+    results += [x**3, 2**x, 1 - x, x.clamp(-0.5, 1), x.add(x * x, alpha=3), x.where(x > 0, -x / 2)]
+    return [*results, torch.sin(5 * x), torch.cos(5 * x), F.glu(x, 1), x.maximum(x.flip(1))]
+
+
+def across_channels(x):
+    return {
+        "sums": (x.sum(1), x.mean((0, 1)), x.var(1), x.std(1, correction=0), F.normalize(x)),
+        "extremes": (x.amax(1), x.max(1, keepdim=True).values, x.sort(1).values, x.cumsum(1)),
+        "products": torch.einsum("bct,dc->btd", x, torch.eye(4, dtype=x.dtype).roll(1, 0)),
+        "moves": (x[:, [3, 0]], x[1, 1:], F.pad(x, (0, 0, 1, 2)), torch.stack(x.unbind(1), -1)),
+        "nothing": None,
+    }
+
+
+MODELS = {
+    "dilated": lambda: nn.Sequential(
+        conv(3, dilation=9, padding=9), nn.Tanh(), conv(2, dilation=5)
+    ),
+    "strided": lambda: nn.Sequential(conv(5, 2, 3, groups=2), conv(2, 3, groups=4, bias=False)),
+    "even same": lambda: conv(4, padding="same", dilation=3),
+    "crop": lambda: Apply(lambda x, c: c(x)[:, :, :-8].relu_(), conv(3, padding=8, dilation=4)),
+    "pad once": lambda: Apply(pad_once, conv(3), conv(3, dilation=8)),
+    "reflect": lambda: conv(7, 2, 3, padding_mode="reflect"),
+    "replicate": lambda: conv(3, 1, 6, 6, padding_mode="replicate"),
+    "pads": lambda: Apply(lambda x: F.pad(F.pad(x, (3, -2), value=2), (-1, 4), "reflect")),
+    "codec padding": lambda: Apply(codec_padding, conv(10, 5)),
+    "pad if needed": lambda: Apply(pad_if_needed, conv(12, 12), nn.ConvTranspose1d(4, 1, 12, 12)),
+    "pad by cat": lambda: Apply(pad_by_cat, conv(8, 4), nn.ConvTranspose1d(4, 1, 8, 4)),
+    "trim": lambda: Apply(trim_to_shorter, conv(3, 4, 1), nn.ConvTranspose1d(4, 4, 2, 4)),
+    "transposed": lambda: nn.Sequential(
+        nn.ConvTranspose1d(4, 6, 7, 3, 2, 1, groups=2),
+        nn.ConvTranspose1d(6, 6, 3, 2, 0, 1, 6, dilation=4),
+    ),
+    "pools": lambda: nn.Sequential(
+        nn.MaxPool1d(3, 2, 1, 2, ceil_mode=True),
+        nn.AvgPool1d(4, 1, 2, count_include_pad=False),
+        nn.AvgPool1d(3, 2, 1, ceil_mode=True),
+    ),
+    "resampling": lambda: nn.Sequential(
+        nn.Upsample(scale_factor=3),
+        nn.Upsample(scale_factor=0.5, mode="linear"),
+        nn.Upsample(scale_factor=4, mode="linear"),
+        Apply(lambda x: x.repeat_interleave(2, -1)[..., 1::3]),
+        Apply(lambda x: F.interpolate(x, size=2 * x.shape[-1])),
+    ),
+    "shuffles": lambda: Apply(
+        lambda x: x.view(2, 2, 2, -1).transpose(2, 3).reshape(2, 2, -1).unfold(2, 4, 3).flatten(2)
+    ),
+    "norms": lambda: Apply(
+        lambda x, batch, layer, rms: rms(layer(batch(x).transpose(1, 2))),
+        trained(nn.BatchNorm1d(4)),
+        nn.LayerNorm(4),
+        nn.RMSNorm(4, 1e-3),
+    ),
+    "cumulative norm": lambda: Apply(
+        lambda x: (
+            cumulative_norm(x, 4 * torch.arange(1, x.shape[-1] + 1))
+            + cumulative_norm(x, torch.from_numpy(np.arange(4, 4 * x.shape[-1] + 4, 4)).to(x))
+        )
+    ),
+    "positions": lambda: Apply(lambda x: x * (torch.arange(x.shape[-1]) % 5) + x.new_ones(1)),
+    "in place": lambda: Apply(in_place, conv(3, padding=1)),
+    "by frames": lambda: Apply(by_frames, nn.Linear(4, 6)),
+    "activations": lambda: Apply(activations),
+    "across channels": lambda: Apply(across_channels),
+    "weight norm": lambda: nn.Sequential(
+        nn.utils.parametrizations.weight_norm(conv(3)), nn.PReLU(4), nn.Dropout()
+    ),
+    "spectrogram": lambda: Apply(
+        lambda x, layer: layer(x[:, None]).flatten(1, 2),
+        nn.Conv2d(1, 3, (3, 2), (2, 1), (1, 1), (1, 4)),
+    ),
+    "converted": lambda: dilconv.convert(
+        nn.Sequential(
+            conv(3, 1, 4, 4), nn.ConvTranspose1d(4, 4, 4, 2, 1), nn.MaxPool1d(2), nn.AvgPool1d(3)
+        )
+    ),
+    "own layers": lambda: nn.Sequential(
+        dilconv.nn.Conv1d(4, 4, 3, padding="causal", dilation=3),
+        dilconv.nn.Conv1d(4, 4, 4, 2, "same"),
+        dilconv.nn.ConvBiasActivation1d(4, 4, 3, padding=[(0, 3)], activation="silu"),
+        dilconv.nn.AvgPool1d(2, 1, 3, dilation=2),
+        Apply(lambda x: dilconv.functional.cumsum(x, -1, exclusive=True)),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", MODELS)
+def test_equals_the_whole_signal(name):
+    check(MODELS[name](), torch.randn(2, 4, 48), [*range(36, 49), 700])
+
+
+def test_a_signal_shorter_than_a_codecs_padding():
+    check(MODELS["codec padding"](), torch.randn(2, 4, 3), range(1, 12))
+
+
+def test_a_model_that_takes_only_multiples_of_its_stride():
+    def u_net(x, down, up):
+        return torch.cat([x, up(down(F.max_pool1d(x, 2)))], 1)
+
+    model = Apply(u_net, conv(4, 2, 1), nn.ConvTranspose1d(4, 4, 4, 4))
+    live = check(model, torch.randn(1, 4, 24), [4, 20, 100])
+    live(torch.randn(1, 4, 22))
+    with pytest.raises(ValueError, match="no input of 22 samples"):
+        live.flush()
+    live(torch.randn(1, 4, 2))
+    assert live.flush().shape[-1] > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_tile_of_every_instruction_set(isa, dtype):
+    widths = [3, 8, 17, 40, 70, 300, 1]
+    layers = [nn.Conv1d(a, b, 2, padding=1) for a, b in itertools.pairwise(widths)]
+    layers[3:3] = [nn.Conv1d(40, 40, 3, groups=40), nn.Tanh(), Apply(torch.sin)]
+    live = check(nn.Sequential(*layers).to(dtype), torch.randn(1, 3, 9, dtype=dtype), [60, 300])
+    assert {row.variant for row in dilconv.explain(live)} == {isa}
+
+
+def test_sines_of_large_arguments(isa):
+    model = Apply(lambda x: (torch.sin(x), torch.cos(x)))
+    live = dilconv.stream(model, torch.zeros(4))
+    x = torch.cat([torch.linspace(-9000, 9000, 5000), torch.tensor([1e9, math.pi, 0])])
+    for got, expected in zip(live(x), model(x.double()), strict=True):
+        assert (got - expected).abs().max() < 3e-7
