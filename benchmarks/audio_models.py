@@ -102,13 +102,13 @@ class VocoderBlock(nn.Module):
 
 
 class Vocoder(nn.Module):
-    """HiFi-GAN's generator: V1 at 512 channels and V2 at 128. A frame gives 256 samples."""
+    """HiFi-GAN's generator: with rates of 8, 8, 2 and 2, V1 has 512 channels and V2 128."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, rates: Sequence[int]) -> None:
         super().__init__()
         self.entry = nn.Conv1d(80, channels, 7, padding=3)
         self.upsamplers, self.blocks = nn.ModuleList(), nn.ModuleList()
-        for rate in (8, 8, 2, 2):
+        for rate in rates:
             channels //= 2
             self.upsamplers.append(
                 nn.ConvTranspose1d(2 * channels, channels, 2 * rate, rate, rate // 2)

@@ -21,6 +21,7 @@ from dilconv._rewrite.streaming.tracer import Limits, Trace, trace
 Sizes = tuple[int, ...]  # one size, at each of a survey's points
 
 _RANDOM_POINTS = 8
+_ADJACENT_POINTS = 16
 # The long runs are about as long as gives their largest signal this many elements.
 _ELEMENTS = 1 << 21
 
@@ -117,6 +118,11 @@ class Survey:
             raise self._length_refusal() from self._failure
         self.nodes = sorted(next(iter(self._runs.values())).nodes, key=lambda node: node.order)
         self._staircases = self._pin_staircases()
+        if any(stairs.run > 1 for stairs in self._staircases.values()):
+            # Few points can fit a staircase by chance. A stretch without gaps puts it to the test.
+            for point in range(points[0] + 1, points[0] + 1 + _ADJACENT_POINTS):
+                self._visit(point)
+            self._staircases = self._pin_staircases()
 
     def lengths(self, point: int, steps: Sequence[int] | None = None) -> list[int]:
         pairs = zip(self.example_lengths, steps or self.steps, strict=True)

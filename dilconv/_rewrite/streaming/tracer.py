@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dilconv._ops.conv import vendor
 from dilconv._rewrite import onnx
 from dilconv._rewrite.streaming.borrowing import borrowed, watch_layers
 from dilconv._rewrite.streaming.graph import Edge, Graph, Origin, Result, refusal
@@ -36,7 +37,7 @@ _READ_ONLY_SHAPES = {
     *("zeros_like", "ones_like", "full_like", "empty_like"),
     *("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"),
 }
-_DILCONV_CONVOLUTIONS = {"conv", "conv_transpose", "conv_bias_activation"}
+_DILCONV_CONVOLUTIONS = {"conv", "conv_transpose", "conv_bias_activation", "conv_chain"}
 
 
 class Limits(NamedTuple):
@@ -321,7 +322,7 @@ def _in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
     x = next(iter(arguments.values()), None)
     if op.namespace == "dilconv" and name in _DILCONV_CONVOLUTIONS:
         given = [arguments.get(a.name, a.default_value) for a in op._schema.arguments]
-        return onnx.lower(op, *given)
+        return vendor.conv_chain(*given) if name == "conv_chain" else onnx.lower(op, *given)
     if name == "convolution" and not arguments["transposed"] and any(arguments["padding"]):
         padding = list(arguments["padding"]) * ((x.dim() - 2) // len(arguments["padding"]))
         padded = aten.constant_pad_nd(x, [side for pad in padding[::-1] for side in (pad, pad)])
