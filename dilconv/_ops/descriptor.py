@@ -51,6 +51,11 @@ def parse_geometry(ndims: int, stride: Any, padding: Any, dilation: Any, groups:
     return strides, flat, per_axis("dilation", dilation, ndims), integer("groups", groups), rule
 
 
+def _at_least_zero(count: Any) -> Any:
+    """The tracer of torch.jit gives sizes as tensors, and would bake in a comparison."""
+    return count.clamp(min=0) if isinstance(count, torch.Tensor) else torch.sym_max(count, 0)
+
+
 def resolve_pads(
     geometry: Geometry, input_size: Sequence[int], kernel_size: Sequence[int]
 ) -> Pairs:
@@ -65,7 +70,7 @@ def resolve_pads(
             pads.append((reach, 0))
         else:
             if stride > 1:  # the last window starts this far short of the input's last cell
-                reach = torch.sym_max(reach - (input_size[axis] + stride - 1) % stride, 0)
+                reach = _at_least_zero(reach - (input_size[axis] + stride - 1) % stride)
             pads.append((reach // 2, reach - reach // 2))
     return tuple(pads)
 

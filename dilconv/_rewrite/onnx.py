@@ -17,7 +17,7 @@ Sizes = Sequence[int]
 
 
 def _sizes(shape: Sizes) -> Sizes:
-    """The TorchScript exporter gives sizes as tensors."""
+    """Fixes sizes that the TorchScript exporter gives as tensors. Spatial ones must stay free."""
     return [int(size) if isinstance(size, Tensor) else size for size in shape]
 
 
@@ -26,12 +26,10 @@ def _pad(input: Tensor, pads: Sequence[Sequence[int]], value: float = 0) -> Tens
 
 
 def _conv(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    stride, _, dilation, groups, rule = geometry
-    reads_size = rule != "explicit" and max(stride) > 1
-    size = _sizes(input.shape[2:]) if reads_size else ()
-    pads = resolve_pads(geometry, size, _sizes(weight.shape[2:]))
+    stride, _, dilation, groups, _ = geometry
+    pads = resolve_pads(geometry, input.shape[2:], _sizes(weight.shape[2:]))
     padding = [lo for lo, _ in pads]
-    if any(isinstance(lo, torch.SymInt) or lo != hi for lo, hi in pads):
+    if any(not isinstance(lo, int) or lo != hi for lo, hi in pads):
         input, padding = _pad(input, pads), [0] * len(pads)
     convolve = getattr(F, f"conv{len(stride)}d")
     return convolve(input, weight, bias, stride, padding, dilation, groups)
@@ -83,7 +81,7 @@ def _drop_late_windows(pooled: Tensor, input: Tensor, *pool: Any) -> Tensor:
     """Once padding is part of the input, `ceil_mode` would add windows that start inside it."""
     if not pool[-1]:
         return pooled
-    axes = pool_axes(_sizes(input.shape), *pool)
+    axes = pool_axes(input.shape, *pool)
     for dim, axis in enumerate(axes, -len(axes)):
         pooled = pooled.narrow(dim, 0, axis.output)
     return pooled
@@ -99,7 +97,7 @@ def _max_pool(input: Tensor, *pool: Any, indices: bool = False) -> Any:
     result = stock(_pad(input, pads, -math.inf), kernel, stride, 0, dilation, ceil_mode, indices)
     if not indices:
         return _drop_late_windows(result, input, *pool)
-    size = _sizes(input.shape[-rank:])
+    size = input.shape[-rank:]
     cells = _pad(torch.arange(math.prod(size), device=input.device).view(size), pads, -1)
     results = result[0], cells.flatten()[result[1]]
     return tuple(_drop_late_windows(each, input, *pool) for each in results)

@@ -169,7 +169,14 @@ class _ConvTranspose(_Geometry, _ConvTransposeNd):
         if output_size is not None:
             extra = output_padding_for(output_size, input, weight, stride, padding, dilation, extra)
         convolve = type(self)._function
-        return convolve(input, weight, self.bias, stride, padding, extra, self.groups, dilation)
+        if output_size is None or not torch.jit.is_tracing():
+            return convolve(input, weight, self.bias, stride, padding, extra, self.groups, dilation)
+        # A trace would bake in the output padding, so it takes the most and then crops.
+        extra = [step - 1 for step in self.descriptor.strides]
+        output = convolve(input, weight, self.bias, stride, padding, extra, self.groups, dilation)
+        for axis in range(-self._ndims, 0):
+            output = output.narrow(axis, 0, output_size[axis])
+        return output
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):

@@ -25,7 +25,9 @@ def pad_input(
     pads = resolve_pads(
         parse_geometry(ndims, stride, padding, dilation, 1), sizes, weight.shape[2:]
     )
-    if mode != "circular" or all(pad <= sizes[a] for a in range(ndims) for pad in pads[a]):
+    # A trace must serve other sizes too.
+    wraps_once = (pad <= sizes[axis] for axis in range(ndims) for pad in pads[axis])
+    if mode != "circular" or (not torch.jit.is_tracing() and all(wraps_once)):
         return F.pad(input, [pad for pair in pads[::-1] for pad in pair], mode)
     for axis, (lo, hi) in enumerate(pads):  # torch wraps around at most once
         cells = torch.arange(-lo, sizes[axis] + hi, device=input.device) % sizes[axis]

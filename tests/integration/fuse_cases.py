@@ -66,6 +66,22 @@ class Residual(nn.Module):
         return OrderedDict(out=self.relu(out))
 
 
+class Configured(nn.Module):
+    """Traces whole, but only for its present settings."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv, self.norm = chain(), conv(bias=False), norm()
+        self.up = nn.Sequential(nn.ConvTranspose2d(3, 3, 2, 2), norm())
+        self.head, self.shortcut = nn.Conv2d(3, 2, 1), None
+        self.register_buffer("mean", torch.ones(1), persistent=False)
+
+    def forward(self, x):
+        x = self.stem(x - self.mean)
+        side = x if self.shortcut is None else self.shortcut(x)
+        return self.head(self.up(torch.relu(side + self.norm(self.conv(x)))))
+
+
 class Untraceable(nn.Module):
     classes = 21
 

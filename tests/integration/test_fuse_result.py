@@ -6,28 +6,12 @@ import pickle
 
 import pytest
 import torch
-from fuse_cases import Residual, Untraceable, chain, check, conv, norm, unfused_work
+from fuse_cases import Configured, Residual, Untraceable, chain, check, unfused_work
 from networks import assert_close, image
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import dilconv
-
-
-class Configured(nn.Module):
-    """Traces whole, but only for its present settings."""
-
-    def __init__(self):
-        super().__init__()
-        self.stem, self.conv, self.norm = chain(), conv(bias=False), norm()
-        self.up = nn.Sequential(nn.ConvTranspose2d(3, 3, 2, 2), norm())
-        self.head, self.shortcut = nn.Conv2d(3, 2, 1), None
-        self.register_buffer("mean", torch.ones(1), persistent=False)
-
-    def forward(self, x):
-        x = self.stem(x - self.mean)
-        side = x if self.shortcut is None else self.shortcut(x)
-        return self.head(self.up(torch.relu(side + self.norm(self.conv(x)))))
 
 
 class Siamese(nn.Module):
@@ -146,7 +130,7 @@ def test_a_global_hook_sees_every_layer():
 
 
 @each_model
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_export_with_named_dynamic_shapes(build, strict):
     stock, free = build().eval(), torch.export.Dim.DYNAMIC
     shapes = {"x": {0: torch.export.Dim("batch"), 2: free, 3: free}}

@@ -4,7 +4,8 @@ import os
 
 import pytest
 import torch
-from networks import assert_close, image, pair
+from fuse_cases import Configured
+from networks import Network, assert_close, image, pair
 from torch import nn
 
 import dilconv
@@ -28,7 +29,7 @@ class Branches(nn.Module):
         outputs = []
         for layer in self.layers:
             rank = len(layer.dilations)
-            result = layer({1: x[:, :, 0], 2: x, 3: x.unflatten(2, (3, 4))}[rank])
+            result = layer(x.unflatten(2, (3, 4)) if rank == 3 else x if rank == 2 else x[:, :, 0])
             outputs += result if isinstance(result, tuple) else [result]
         return outputs
 
@@ -71,6 +72,42 @@ def test_an_exported_program_with_dynamic_sizes(export):
     _, run = export(torch.export.export(model, (image(),), dynamic_shapes=any_size), image())
     x = image(3, 17, 20)
     assert_close(run(x), [model(x)])
+
+
+class Resized(dilconv.nn.ConvTranspose2d):
+    def forward(self, x):
+        return super().forward(x[..., ::2, ::2], output_size=x.shape)
+
+
+def sized_by_the_input():
+    layers = dilconv.nn
+    modes = ("zeros", "reflect", "replicate", "circular")
+    return Branches(
+        [
+            *(layers.Conv1d(3, 2, 4, 3, "same", padding_mode=mode) for mode in modes),
+            layers.Conv1d(3, 2, 1, 2, "same"),
+            layers.Conv1d(3, 2, 3, 2, "causal", 2),
+            layers.Conv1d(3, 2, 3, 1, 13, 13, padding_mode="circular"),
+            layers.Conv2d(3, 2, 3, (3, 2), "causal", (1, 2)),
+            layers.Conv2d(3, 2, 3, 2, [(0, 3), (2, 1)]),
+            layers.ConvBiasActivation2d(3, 2, 2, (2, 3), "same"),
+            Resized(3, 2, 3, 2, 1),
+            layers.MaxPool2d(3, 4, 3, dilation=2, ceil_mode=True, return_indices=True),
+            layers.MaxPool1d(2, 3, 1, ceil_mode=True),
+            layers.AvgPool2d(3, 2, 1, ceil_mode=True),
+            layers.AvgPool2d(3, 4, 3, ceil_mode=True, count_include_pad=False, dilation=2),
+        ]
+    ).eval()
+
+
+def test_the_torchscript_exporter_keeps_sizes_free(export):
+    model = sized_by_the_input()
+    _, run = export(model, image(), dynamo=False, dynamic_axes={"x": [0, 2, 3]})
+    traced = torch.jit.trace(model, image())
+    for size in range(8, 15):
+        x = image(1, size, 23 - size)
+        assert_close(run(x), model(x))
+        assert_close(traced(x), model(x))
 
 
 @both_exporters
@@ -116,8 +153,9 @@ def test_the_fused_op(export, dynamo):
 
 
 @both_exporters
-def test_a_fused_model(export, dynamo):
-    stock, x = pair()[0].eval(), image()
+@pytest.mark.parametrize("build", [Network, Configured])
+def test_a_fused_model(export, dynamo, build):
+    stock, x = build().eval(), image()
     assert_close(export(dilconv.fuse(stock), x, dynamo=dynamo)[1](x), [stock(x)])
 
 

@@ -160,7 +160,7 @@ class Chain:
         conv, norm = self.conv, self.norm
         # A transposed convolution takes no scale, and a pass over its weight may be the longer one.
         is_eager = not torch.compiler.is_compiling() and not torch.jit.is_tracing()
-        if conv.transposed and is_eager and conv.weight.numel() > input.numel():
+        if conv.transposed and not (is_eager and conv.weight.numel() <= input.numel()):
             return False
         is_batched = input.dim() == conv._ndims + 2
         return is_batched and not norm.training and norm._buffers["running_mean"] is not None
