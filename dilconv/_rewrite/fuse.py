@@ -38,7 +38,8 @@ def _fuse_module(original: nn.Module) -> nn.Module:
             raise ValueError(f"parameter {name!r} is uninitialised: run the model once before fuse")
     model = conversion.convert(independent_copy(original))
     model.eval()  # an override of train need not return the model
-    model.requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.requires_grad_(False)
     if not any(isinstance(m, nn.modules.conv._ConvNd) for m in [*model.modules()][1:]):
         return model
 

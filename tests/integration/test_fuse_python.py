@@ -7,6 +7,7 @@ import functools
 import random
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -325,3 +326,18 @@ def test_a_forward_wrapped_on_the_instance_serves_the_copy():
     expected = fused(x)
     stock[0].weight.data.zero_()
     assert torch.equal(fused(x), expected)
+
+
+def test_a_weak_reference_to_the_parent_serves_the_copy():
+    stock = Block(lambda m, x: m.inner(x), inner=Block(lambda m, x: m.parent().conv(x)))
+    stock.inner.parent = weakref.ref(stock)
+    fused = check(stock)
+    assert fused.inner.parent() is fused
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_scripted_and_captured_models():
+    scripted = torch.jit.script(chain())
+    check(scripted)
+    check(nn.Sequential(chain(), scripted))
+    assert not unfused_work(check(torch.fx.symbolic_trace(chain())), image())

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Iterable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
@@ -124,10 +126,13 @@ class _Closures:
 def independent_copy(model: Model) -> Model:
     held, memo = _survey(model)
     closures = _Closures(held, memo)
-    with _DetachingCopies():
+    with _DetachingCopies(), torch.no_grad():  # TorchScript copies a weight by cloning it
         twin = copy.deepcopy(model, memo)
         closures.fill()
     for module in twin.modules():
+        for name, value in vars(module).items():  # as from a child to its parent
+            if type(value) is weakref.ref and id(value()) in memo:
+                vars(module)[name] = weakref.ref(memo[id(value())])
         if parametrize.is_parametrized(module):
             set_class(module, parametrize.type_before_parametrizations(module))
     return twin

@@ -41,7 +41,7 @@ _SAFE_BUILTINS: tuple[Any, ...] = (
 )
 _SAFE_CALLABLES = (
     *_SAFE_BUILTINS,
-    *(OrderedDict, functools.reduce, itertools.chain, itertools.islice),
+    *(OrderedDict, torch.device, functools.reduce, itertools.chain, itertools.islice),
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.getitem),
 )
 _UNSAFE_INSTRUCTIONS = (

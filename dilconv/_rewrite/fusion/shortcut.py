@@ -111,7 +111,10 @@ class Shortcut(tracing.StandsInForForward):
 
 
 def add_shortcuts(module: nn.Module, done: dict[int, set[Any]]) -> set[Any]:
-    """Gives one to each innermost module that merges more than those inside it. Returns what."""
+    """Gives one to each module that gains by it, and returns the chains that they run.
+
+    Those inside a module serve when its own guards fail, or when they are called directly.
+    """
     if id(module) in done:
         return done[id(module)]
     merged = done[id(module)] = set()
@@ -122,7 +125,7 @@ def add_shortcuts(module: nn.Module, done: dict[int, set[Any]]) -> set[Any]:
     is_free = "forward" not in vars(module) and not isinstance(module, fx.GraphModule)
     if holds_one and is_free and (route := find_route(module)):
         own = {(id(c.conv), id(c.norm), c.sum, c.activation) for c in route.chains.values()}
-        if not own <= merged:
+        if not own <= merged or Note.OPAQUE_CALL not in route.guards.notes:
             module.forward = Shortcut(module, route)
             merged |= own
     return merged
