@@ -19,7 +19,13 @@ from dilconv import nn
 from dilconv._ops.arguments import is_sequence, per_axis
 from dilconv._rewrite import redirect
 from dilconv._rewrite.onnx import torch_pools_it
-from dilconv._runtime.torch_layers import AVERAGE_POOLS, STOCK_CLASSES, is_converted, obstacle
+from dilconv._runtime.torch_layers import (
+    AVERAGE_POOLS,
+    STOCK_CLASSES,
+    is_converted,
+    obstacle,
+    own_names,
+)
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -125,11 +131,13 @@ def _stock_conv_attributes(layer: Any) -> dict[str, Any]:
     }
 
 
-def _is_our_spelling(padding: Any) -> bool:
-    """Otherwise a subclass's padding is its own business, and may be anything that it can use."""
-    if isinstance(padding, str):
-        return padding not in ("same", "valid")
-    return is_sequence(padding) and any(map(is_sequence, padding))
+def _has_our_padding(layer: Any) -> bool:
+    """For a subclass. If it has code of its own, its `padding` may mean anything."""
+    if own_names(layer) & {"forward", "_conv_forward"}:
+        return False
+    if isinstance(layer.padding, str):
+        return layer.padding != "valid"
+    return is_sequence(layer.padding) and any(map(is_sequence, layer.padding))
 
 
 def _check_stock_pool(layer: Any, is_subclass: bool) -> None:
@@ -152,7 +160,7 @@ def _revert_layer(layer: Any) -> None:
         raise _InexpressibleError(f"{cls.__name__}, a subclass of a dilconv layer")
     if not isinstance(layer, _ConvNd):
         _check_stock_pool(layer, is_subclass=cls not in _STOCK)
-    elif cls in _STOCK or _is_our_spelling(layer.padding):
+    elif cls in _STOCK or _has_our_padding(layer):
         vars(layer).update(_stock_conv_attributes(layer))
     if isinstance(layer, AVERAGE_POOLS):
         vars(layer).pop("dilation", None)

@@ -17,8 +17,14 @@ _NAMES = [
     for kind in ("conv", "conv_transpose", "max_pool", "avg_pool")
     for rank in (1, 2, 3)
 ]
+
+
+def _with_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: pool(*args, **kwargs | {"return_indices": True})
+
+
 _OURS = {getattr(F, name): getattr(functional, name) for name in _NAMES} | {
-    getattr(F, f"{name}_with_indices"): getattr(functional, name)
+    getattr(F, f"{name}_with_indices"): _with_indices(getattr(functional, name))
     for name in _NAMES
     if name.startswith("max")
 }

@@ -32,6 +32,11 @@ def own_classes(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if not f"{base.__module__}.".startswith(libraries)]
 
 
+def own_names(module: torch.nn.Module) -> set[str]:
+    """What the module's class defines beyond torch's and ours."""
+    return {name for base in own_classes(type(module)) for name in vars(base)}
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     """The code, and that of the functions and comprehensions inside it."""
     yield code

@@ -30,6 +30,10 @@ class Positive(nn.Conv2d):
 
 
 class Direct(nn.Conv2d):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.padding = "at the end"
+
     def forward(self, x):
         return F.conv2d(F.pad(x, (0, 1, 0, 1)), self.weight, self.bias, dilation=self.dilation)
 

@@ -172,6 +172,12 @@ def rescales_its_own_weight(m, x):
     return m.norm(m.conv(x))
 
 
+def extends_a_list(m, x):
+    parts = kept = [m.norm(m.conv(x))]
+    parts += x.chunk(2, 1)
+    return kept
+
+
 def counts_its_calls(m, x):
     m.calls = getattr(m, "calls", 0) + 1
     return m.norm(m.conv(x)) * m.calls
@@ -190,6 +196,7 @@ def counts_its_calls(m, x):
         accumulates_into_a_fresh_tensor,
         counts_its_calls,
         written_by_index,
+        extends_a_list,
         relu_in_place_by_position,
         summed_into_a_narrower_type,
         rescales_its_own_weight,

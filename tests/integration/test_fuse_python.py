@@ -226,6 +226,15 @@ def test_arguments_of_any_kind(choose):
         same_calls(fused, stock, other=other)
 
 
+def test_an_input_that_can_only_be_iterated():
+    def wiring(m, features):
+        low, high = features.values()
+        return m.norm(m.conv(low)) + high
+
+    features = {"low": image(), "high": image()}
+    assert not unfused_work(check(wired_in_its_class(wiring), features), features)
+
+
 def test_a_child_may_return_none_or_change_its_parent_s_settings():
     class Gate(nn.Module):
         def forward(self, x):

@@ -8,7 +8,8 @@ from torch import fx, nn
 
 from dilconv._ops.conv import activations
 from dilconv._rewrite.fusion.layers import Chain
-from dilconv._rewrite.fusion.tracing import is_opaque, layer_of, may_write_in_place, torch_name
+from dilconv._rewrite.fusion.tracing import layer_of, may_write_in_place, torch_name
+from dilconv._rewrite.fusion.values import is_opaque
 from dilconv._runtime.torch_layers import is_converted, own_classes, pads_its_own_way
 
 _ACTIVATION_LAYERS = {

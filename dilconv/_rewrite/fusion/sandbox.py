@@ -61,7 +61,8 @@ def _screen(outer: CodeType) -> tuple[bool, bool]:
     """Whether the bytecode may run here, and whether it tests anything for being None."""
     tests_none = False
     for code in nested_code(outer):
-        for before, step in itertools.pairwise(dis.get_instructions(code)):
+        steps = list(dis.get_instructions(code))
+        for before, step in itertools.pairwise(steps[:1] + steps):
             name = step.opname
             after_none = before.opname == "LOAD_CONST" and before.argval is None
             if (

@@ -1,6 +1,7 @@
 """A module's `forward` as a graph, and how far that graph can be trusted."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import operator
@@ -21,12 +22,14 @@ from dilconv._rewrite.fusion.values import (
     Value,
     argument,
     is_a,
+    is_opaque,
     record,
     refuse,
 )
-from dilconv._runtime.torch_layers import own_classes
+from dilconv._runtime.torch_layers import own_classes, own_names
 
 _OP_NAMESPACES = (torch, F, torch.fft, torch.linalg, torch.special, functional, tf)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CALL_METHODS = {"__call__", "_wrapped_call_impl", "_call_impl"}
 # What `chains` reads of a layer that a graph calls whole.
@@ -49,22 +52,12 @@ class Trace:
     is_always_right: bool  # it is a function of its inputs and the model's tensors, and no more
 
 
-def is_opaque(node: fx.Node) -> bool:
-    """Whether the node runs code that may do anything."""
-    return node.meta.get("is_opaque", False)
-
-
 def required_inputs(module: nn.Module) -> list[str]:
     """The arguments of forward that a graph takes. The others are traced at their defaults."""
     parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
         refuse()
     return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-
-
-def own_names(module: nn.Module) -> set[str]:
-    """What the module's class defines beyond torch's and ours."""
-    return {name for base in own_classes(type(module)) for name in vars(base)}
 
 
 def runs_only_forward(module: nn.Module, guards: Guards) -> bool:
@@ -83,10 +76,11 @@ def runs_only_forward(module: nn.Module, guards: Guards) -> bool:
     )
 
 
-def _is_op(function: Any) -> bool:
-    return is_a(function, (FunctionType, BuiltinFunctionType)) and any(
-        vars(namespace).get(function.__name__) is function for namespace in _OP_NAMESPACES
-    )
+@functools.cache
+def _ops() -> set[Any]:
+    """The functions that a graph calls as they are, rather than through their code."""
+    members = (member for namespace in _OP_NAMESPACES for member in vars(namespace).values())
+    return {member for member in members if is_a(member, _FUNCTIONS)}
 
 
 def _nodes(arguments: Any) -> list[fx.Node]:
@@ -143,7 +137,7 @@ class _Recorder(Sandbox):
         if isinstance(target, type) and dataclasses.is_dataclass(target):
             return self._call_opaque("call_function", target, args, kwargs)
         is_math = getattr(math, getattr(target, "__name__", ""), None) is target
-        if not is_math and not _is_op(target):
+        if not is_math and not (is_a(target, _FUNCTIONS) and target in _ops()):
             return super().call(target, args, kwargs)
         if not _nodes(argument(self.graph, (args, kwargs))):
             return target(*args, **kwargs) if is_math else refuse()
@@ -262,6 +256,8 @@ def trace(module: nn.Module) -> Trace | None:
     for node in reversed(graph.nodes):
         if node.target is getattr:
             may_be_none |= not node.meta.get("is_method") and node.args[1] not in _NEVER_NONE
+        if node.target is tuple:  # fx could not unpickle it
+            guards.notes.append(Note.NEEDS_MODEL)
         if not node.users and (node.target is getattr or node.op == "get_attr"):
             graph.erase_node(node)
     if _rereads_an_updated_value(graph):

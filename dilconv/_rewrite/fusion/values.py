@@ -6,6 +6,7 @@ need no process-wide patches, so a model may be traced while other threads run.
 """
 
 import dis
+import numbers
 import operator
 import sys
 from collections import OrderedDict
@@ -48,6 +49,11 @@ def node_of(value: "Value") -> fx.Node:
     return object.__getattribute__(value, "node")
 
 
+def is_opaque(node: fx.Node) -> bool:
+    """Whether the node runs code that may do anything."""
+    return node.meta.get("is_opaque", False)
+
+
 def argument(graph: fx.Graph, value: Any) -> Any:
     """The value as a node's argument."""
     cls = type(value)
@@ -55,6 +61,8 @@ def argument(graph: fx.Graph, value: Any) -> Any:
         return node_of(value)
     if cls in CONSTANTS:
         return value
+    if cls.__module__ == "numpy" and is_a(value, (numbers.Integral, float)):
+        return value.item()
     if cls is tuple or is_a(value, list):
         return (tuple if cls is tuple else list)(argument(graph, each) for each in value)
     if is_named_tuple(cls):
@@ -102,11 +110,16 @@ class Value:
         earlier = [i for i in dis.get_instructions(caller.f_code) if i.offset <= caller.f_lasti]
         if earlier[-1].opname != "UNPACK_SEQUENCE":
             refuse()
-        return iter([self[index] for index in range(earlier[-1].argval)])  # type: ignore[index]
+        node, items = node_of(self), self
+        if node.op == "placeholder" or is_opaque(node) or node.target in ("values", "items"):
+            items = record(node.graph, "call_function", tuple, (self,))  # it may have no indices
+        return iter([items[index] for index in range(earlier[-1].argval)])  # type: ignore[index]
 
 
 def _operator(function: Callable[..., Any], order: int = 1) -> Callable[..., Value]:
     def method(self: Value, *others: Any) -> Value:
+        if order < 0 and is_a(others[0], list):  # `items += value` comes here too, and must extend
+            refuse()
         return record(node_of(self).graph, "call_function", function, (self, *others)[::order])
 
     return method
