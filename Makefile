@@ -2,12 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+WHEEL_TORCHES ?= 2.10 2.11 newest
+CLANG ?= clang++
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 CLANG_FORMAT := find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format
 
-.PHONY: run test gpu-check test-slow test-models bench lint format build clean
+.PHONY: run test gpu-check test-slow test-models test-wheel test-clang wheel bench lint format build clean
+.SECONDARY:
 
 run: build
 	$(BIN)/python -m dilconv bench
@@ -24,6 +27,20 @@ test-slow: build $(VENV)/test.installed
 test-models:
 	$(MAKE) VENV=.venv-models TORCH=torch==2.14.1 .venv-models/models.installed
 	$(MAKE) VENV=.venv-models test ARGS='tests/models $(ARGS)'
+
+# One wheel, built against $(TORCH), under each of $(WHEEL_TORCHES). ARGS replaces the quick tests.
+test-wheel: $(WHEEL_TORCHES:%=test-wheel-%)
+test-wheel-%: wheel
+	$(MAKE) VENV=.venv-torch-$* TORCH='torch$(if $(filter newest,$*),,==$*.*)' \
+	  .venv-torch-$*/wheel.installed
+	tests/wheel-check .venv-torch-$*/bin/python dist/*.whl $(ARGS)
+
+# The same for a wheel built by Clang. Warnings in torch's own headers are not ours to fix.
+test-clang: $(VENV)/build.installed $(VENV)/test.installed
+	CC=$(CLANG) CXX=$(CLANG) DILCONV_BUILD_CUDA=0 \
+	  CPPFLAGS="-Wall -Wextra -Werror -isystem $$(echo $(BIN)/../lib/python*/site-packages/torch/include)" \
+	  $(BIN)/python setup.py --quiet build --build-base build/clang bdist_wheel --dist-dir build/clang
+	tests/wheel-check $(BIN)/python build/clang/*.whl $(ARGS)
 
 bench: build $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -46,6 +63,10 @@ format: $(VENV)/lint.installed
 
 build: $(VENV)/build.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
+
+wheel: $(VENV)/build.installed
+	rm -rf dist build/lib.*/dilconv/*/
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
 clean:
 	rm -rf build dist *.egg-info dilconv/*.so

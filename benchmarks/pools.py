@@ -76,13 +76,15 @@ def _row(pool: Pool, step: bool, args: argparse.Namespace) -> Row:
     batch, channels, *size = pool.shape
     if args.smoke:
         batch, channels = 1, 1
-    data = torch.randn(batch * (16 if args.device == "cuda" else 1), channels, *size)
+    elif args.device == "cuda":
+        batch *= 16
+    data = torch.randn(batch, channels, *size, device=args.device)
     sides = {"ours": dilconv.nn} if args.ours_only else {"ours": dilconv.nn, "torch": torch.nn}
     with dilconv.options.override(vendor=False):
+        # Each has an input of its own, so that neither warms the cache for the other.
         calls = {
-            (side, layout): _call(pool.layer(namespace), input, step)
+            (side, layout): _call(pool.layer(namespace), in_format(data.clone(), layout), step)
             for layout in args.formats
-            for input in [in_format(data.to(args.device), layout)]
             for side, namespace in sides.items()
         }
         times = contenders.timed(calls, args)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import dilconv
+from dilconv._runtime.library import native
 
 # Importing torch's own test tables calls this, after which no test could set a flag.
 torch.backends.disable_global_flags = lambda: None
@@ -44,6 +45,8 @@ def reset():
     # Dynamo remembers which sizes changed, and stops compiling a function seen too often.
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+    native.reset_jobs()
+    dilconv.release_memory()
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)

@@ -12,11 +12,17 @@ constexpr Index kMostLines = 512, kMostOutputs = 512, kMostRows = 2048, kMostRow
 constexpr Index kTasksPerWorker = 8;
 // Going through all of a large window for each block of channels would read memory as that many
 // streams. Pieces of it, each taken for every channel, are adjacent in memory.
-constexpr Index kMostTapsAtOnce = 32, kPieceTaps = 8;
+constexpr Index kMostTapsAtOnce = 32, kLeastPieceTaps = 8, kPieceBytes = 8 << 10;
 constexpr Index kLookaheadBytes = 1024;
 
-// Cuts a row's taps evenly.
-Index piece_taps(Index taps) { return ceil_div(taps, std::max<Index>(taps / kPieceTaps, 1)); }
+Index cell_bytes(const Pool& pool) { return pool.channels * element_size(pool.dtype); }
+
+Index piece_size(const Pool& pool) {
+  return std::clamp(kPieceBytes / cell_bytes(pool), kLeastPieceTaps, kMostTapsAtOnce / 2);
+}
+
+// Cuts a row's taps evenly, into pieces of about `size`.
+Index piece_taps(Index taps, Index size) { return ceil_div(taps, std::max<Index>(taps / size, 1)); }
 
 Index most_inputs(const WindowAxis& axis) { return std::min(axis.most_reads(), axis.input); }
 
@@ -46,12 +52,13 @@ struct Listed {
 
 class Direct {
  public:
-  Direct(const Pool& pool, LanesHold lanes_hold, const PoolKernel& kernel, int workers,
-         Index least_tasks, bool in_pieces)
+  Direct(const Pool& pool, LanesHold lanes_hold, const PoolKernel& kernel, const Caches& caches,
+         int workers, Index least_tasks, bool in_pieces)
       : pool_(pool),
         kernel_(kernel),
         lists_outputs_(lanes_hold != LanesHold::outputs),
         in_pieces_(in_pieces),
+        piece_size_(piece_size(pool)),
         workspace_(workers) {
     // Inner dimensions are cut only as far as the outer ones give too few tasks.
     const auto cut = [&](Index total, Index multiple, Index most) {
@@ -73,8 +80,12 @@ class Direct {
     channels_.parts -= channels_.parts > 1 && pool.channels % channels_.size > 0 &&
                        pool.channels % channels_.size < kernel.lanes;
 
-    fresh_taps_ = in_pieces ? piece_taps(most_inputs(pool.width())) : pool.width().stride;
-    lookahead_ = round_up(kLookaheadBytes / element_size(pool.dtype), fresh_taps_ * pool.channels);
+    const WindowAxis& axis = pool.width();
+    const Index advance = in_pieces ? piece_taps(most_inputs(axis), piece_size_) : axis.stride;
+    lookahead_ = round_up(kLookaheadBytes, advance * cell_bytes(pool)) / element_size(pool.dtype);
+    // The hardware prefetches well enough from a cache, unless streams lie close together.
+    const bool is_far = pool.entries * pool.input_cells() * cell_bytes(pool) > caches.level3 / 4;
+    fresh_taps_ = is_far || (in_pieces && cell_bytes(pool) < kLookaheadBytes) ? advance : 0;
 
     listed_ = workspace_.per_worker<Listed>(1);
     line_reaches_ = workspace_.per_worker<Reach>(lines_.size);
@@ -174,8 +185,8 @@ class Direct {
     tile.line_reaches = &some_rows, tile.output_reaches = &some_taps;
     if (line.count == 0 || output.count == 0) return kernel_.run(pool_, tile);
 
-    const Index taps = piece_taps(output.count);
-    const Index rows = std::max<Index>(kPieceTaps / taps, 1);
+    const Index taps = piece_taps(output.count, piece_size_);
+    const Index rows = std::max<Index>(piece_size_ / taps, 1);
     for (Index r = 0; r < line.count; r += rows) {
       some_rows.first = static_cast<std::int32_t>(line.first + r);
       some_rows.count = static_cast<std::int32_t>(std::min(rows, line.count - r));
@@ -192,7 +203,7 @@ class Direct {
   PoolKernel kernel_;
   bool lists_outputs_, in_pieces_;
   Cut entries_{1, 1}, lines_{1, 1}, outputs_{1, 1}, channels_{1, 1};
-  Index fresh_taps_, lookahead_;
+  Index piece_size_, fresh_taps_, lookahead_;
   Workspace workspace_;
   Slot<Listed> listed_;
   Slot<Reach> line_reaches_, output_reaches_;
@@ -244,7 +255,8 @@ double estimate_cycles(const Pool& pool, LanesHold lanes_hold, const PoolKernel&
   double line = 0;
   if (lanes_hold == LanesHold::channels) {
     const double vectors = round_up(ceil_div(pool.channels, kernel.lanes), kernel.block);
-    const double taps = rows * mean_inputs(width), pieces = is_large(pool) ? taps / kPieceTaps : 0;
+    const double taps = rows * mean_inputs(width),
+                 pieces = is_large(pool) ? taps / piece_size(pool) : 0;
     line = static_cast<double>(pool.entries) * width.output *
            (kOutputCycles + pieces * kPieceCycles +
             vectors * ((1 + pieces) * finish + rows / 2 + taps * tap));
@@ -274,7 +286,7 @@ std::vector<Plan> plan_direct(const Pool& pool, const Settings& settings) {
     const std::string name =
         std::array{"channels", "outputs", "taps"}[static_cast<int>(lanes_hold)];
     const auto add = [&](int workers, Index least_tasks, bool large, const std::string& variant) {
-      const Direct direct(pool, lanes_hold, kernel, workers, least_tasks,
+      const Direct direct(pool, lanes_hold, kernel, settings.caches, workers, least_tasks,
                           large && lanes_hold == LanesHold::channels);
       const double share = 1.0 / std::min<Index>(workers, direct.tasks());
       plans.push_back({"direct", variant, "", cycles * share / kCyclesPerSecond,
