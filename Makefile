@@ -7,7 +7,7 @@ CLANG ?= clang++
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-CLANG_FORMAT := find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format
+CLANG_FORMAT := find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format
 
 .PHONY: run test gpu-check test-slow test-models test-wheel test-clang wheel bench lint format build clean
 .SECONDARY:

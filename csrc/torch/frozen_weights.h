@@ -1,5 +1,6 @@
-// Packed copies of weights that never change. A call marks such a weight with a token, which is
-// random, so that other contents at the same address are never mistaken for it.
+// Packed copies of weights that never change. A call marks such a weight with a token. The token
+// and the address name it, until the host reports that it is freed; a C++ program never does, so
+// saved graphs carry random tokens.
 #pragma once
 
 #include "core/plan.h"

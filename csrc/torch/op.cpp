@@ -4,6 +4,7 @@
 #include "core/validation/checks.h"
 #include "core/validation/conv_calls.h"
 #include "core/validation/window_calls.h"
+#include "torch/eager_conv.h"
 
 namespace dilconv::ops {
 namespace {
@@ -54,12 +55,12 @@ std::vector<Op> make_ops() {
       {"epilogue_grad(Tensor grad, Tensor? saved, str activation, float negative_slope, "
        "bool bias_grad) -> (Tensor, Tensor)",
        describe_epilogue_grad},
-      // See conv_backward.h.
-      {"conv_backward(Tensor grad_output, Tensor? input, Tensor? weight, Tensor? saved, " +
-           geometry +
-           ", bool transposed, str activation, float negative_slope, int wanted, "
-           "SymInt[] absent_layout) -> (Tensor, Tensor, Tensor, Tensor)",
-       nullptr},
+      {"conv_forward(Tensor input, Tensor weight, Tensor? bias, str geometry) -> Tensor", nullptr,
+       conv_forward},
+      {"conv_backward(Tensor grad_output, Tensor? input, Tensor? weight, Tensor? saved, "
+       "str geometry, int wanted, SymInt[]? absent_layout, str activation, float negative_slope) "
+       "-> (Tensor, Tensor, Tensor, Tensor)",
+       nullptr, conv_backward},
       // A convolution with what a graph rewrite folds into it, for inference. `frozen` is 0, or
       // the token of a weight that never changes.
       {"conv_chain" + chain + ") -> Tensor", describe_conv_chain},

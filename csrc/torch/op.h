@@ -9,8 +9,9 @@ using Describe = Description (*)(const Arguments&);
 
 struct Op {
   std::string schema;
-  // Null for conv_backward, which runs other ops.
   Describe describe;
+  // In place of `describe`, for an op that only runs others.
+  std::vector<Tensor> (*composite)(Values) = nullptr;
   Signature signature{schema};
   // The positions of the arguments that the executor itself acts on, or -1.
   int out = signature.position("out"), frozen = signature.position("frozen");

@@ -1,7 +1,6 @@
 // Defines every op in torch's dispatcher, with one kernel for all devices, when the library loads.
 #include <array>
 
-#include "torch/conv_backward.h"
 #include "torch/executor.h"
 #include "torch/host.h"
 
@@ -13,7 +12,7 @@ constexpr std::size_t kMostOps = 32;
 void run(const Op& op, StableIValue* stack) {
   try {
     Values values = op.signature.unbox(stack);
-    box_results(op.describe ? execute(op, values) : conv_backward(std::move(values)), stack);
+    box_results(op.composite ? op.composite(std::move(values)) : execute(op, values), stack);
   } catch (...) {
     host().rethrow();
   }

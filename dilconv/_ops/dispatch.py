@@ -75,7 +75,8 @@ def adopt(name: str, on_vendor: Callable[..., Any]) -> Op:
 
 
 def adopt_composite(name: str, fake: Callable[..., Any]) -> Op:
-    """For a native op that only runs others."""
+    """For a native op that only runs others, and is called where no derivative is needed."""
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     op = getattr(torch.ops.dilconv, name).default
     torch.library.register_fake(op, fake, lib=_library)
     return op
@@ -104,6 +105,19 @@ def is_first_order() -> bool:
     return not (torch.is_grad_enabled() or _is_transformed() or torch.compiler.is_compiling())
 
 
+def is_watched() -> bool:
+    """Whether anything traces, transforms, casts or profiles the ops that run now."""
+    return (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_any_autocast_enabled()
+        or torch.autograd._profiler_enabled()
+    )
+
+
 def call(op: Op, *args: Any) -> Any:
     """`op(*args)`, without the trips through the dispatcher that would only lead back here."""
     if torch.compiler.is_compiling() or _is_transformed():
@@ -130,7 +144,7 @@ def _is_awaited(node: Any) -> bool:
         return True
 
 
-def _wanted(ctx: Any) -> Sequence[bool]:
+def wanted_gradients(ctx: Any) -> Sequence[bool]:
     """`needs_input_grad`, less the inputs that this run of autograd was not asked about."""
     needed = ctx.needs_input_grad
     # The engine asks a node for at least one gradient.
@@ -178,7 +192,7 @@ def register_derivatives(
     def vjp(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if grads[0] is None and grads[-1] is None:  # no op has more than two results
             return no_gradients
-        results = backward(ctx, ctx.saved_tensors, _wanted(ctx), *grads)
+        results = backward(ctx, ctx.saved_tensors, wanted_gradients(ctx), *grads)
         return (*results, *no_gradients)[: tensor_count + 1]
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:

@@ -12,7 +12,7 @@ from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from dilconv import functional
 from dilconv._ops.arguments import is_sequence, per_axis, require_at_least
-from dilconv._ops.conv import activations
+from dilconv._ops.conv import activations, eager
 from dilconv._ops.descriptor import ConvolutionDescriptor, Padding, PerAxis
 from dilconv.nn._conv_padding import output_padding_for, pad_input
 from dilconv.nn._dilations import Dilations, pick_dilation
@@ -110,9 +110,15 @@ class _Conv(_Geometry, _ConvNd):
         self.padding = stored
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        input, padding = self._padded(input, weight)
-        convolve = type(self)._function
-        return convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = self._padded(input, weight)
+        stride, dilation, groups = self.stride, self.dilation, self.groups
+        spelling = self._ndims, stride, padding, dilation, groups, None
+        output = eager.convolve(input, weight, bias, spelling)
+        if output is not None:
+            return output
+        return type(self)._function(input, weight, bias, stride, padding, dilation, groups)
 
 
 class _ConvTranspose(_Geometry, _ConvTransposeNd):
@@ -168,12 +174,16 @@ class _ConvTranspose(_Geometry, _ConvTransposeNd):
         extra = self.output_padding
         if output_size is not None:
             extra = output_padding_for(output_size, input, weight, stride, padding, dilation, extra)
-        convolve = type(self)._function
+        bias, groups, convolve = self.bias, self.groups, type(self)._function
+        spelling = self._ndims, stride, padding, dilation, groups, extra
+        output = eager.convolve(input, weight, bias, spelling)
+        if output is not None:
+            return output
         if output_size is None or not torch.jit.is_tracing():
-            return convolve(input, weight, self.bias, stride, padding, extra, self.groups, dilation)
+            return convolve(input, weight, bias, stride, padding, extra, groups, dilation)
         # A trace would bake in the output padding, so it takes the most and then crops.
         extra = [step - 1 for step in self.descriptor.strides]
-        output = convolve(input, weight, self.bias, stride, padding, extra, self.groups, dilation)
+        output = convolve(input, weight, bias, stride, padding, extra, groups, dilation)
         for axis in range(-self._ndims, 0):
             output = output.narrow(axis, 0, output_size[axis])
         return output

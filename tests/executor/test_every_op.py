@@ -7,9 +7,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import dilconv
+from dilconv._ops.conv.ops import geometry_text
 from dilconv._runtime import planning
 
 GEOMETRY = [1, 1], [1, 1, 1, 1], [1, 1], 1, "explicit"
+TEXT = geometry_text(*GEOMETRY)
 ORDER = [0, 1, 2, 3]
 WINDOW = [2, 2], [1, 1], [1, 1], [1, 1], [0, 1, 0, 1]
 POOL = [3, 3], [1, 1], [1, 1], [1, 1], False
@@ -23,7 +25,8 @@ CALLS = {
     "conv_weight_grad": ([X, X], (*GEOMETRY, W, ORDER)),
     "conv_bias_activation": ([X, W, C, X, C, S], (*GEOMETRY, "gelu", 0.0, 1.0, 1.0, False, True)),
     "epilogue_grad": ([X, X], ("relu", 0.0, True)),
-    "conv_backward": ([X, X, W, X], (*GEOMETRY, False, "relu", 0.0, 15, [])),
+    "conv_backward": ([X, X, W, X], (TEXT, 15, None, "relu", 0.0)),
+    "conv_forward": ([X, W, C], (TEXT,)),
     "conv_chain": ([X, W, C, X, C, C, C], CHAIN),
     "reduce_window": ([X, S], ("sum", *WINDOW, False)),
     "reduce_window_with_indices": ([X, S], ("max", *WINDOW, False)),

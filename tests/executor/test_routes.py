@@ -158,3 +158,37 @@ def test_errors_do_not_depend_on_the_route(compute):
             compute(torch.ones(2, 2, 9))
         errors.append((type(caught.value), str(caught.value)))
     assert errors[0] == errors[1]
+
+
+def test_a_layer_computes_only_the_gradients_asked_for():
+    layer, input = dilconv.nn.Conv1d(16, 16, 3), torch.randn(1, 16, 600, requires_grad=True)
+    targets = {"input_grad": input, "weight_grad": layer.weight, "epilogue_grad": layer.bias}
+    for op, target in targets.items():
+        rows = dilconv.explain(torch.autograd.grad, layer(input).sum(), target)
+        assert [row.op for row in rows] == [op]
+
+
+@pytest.mark.parametrize("frozen", range(4))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        dilconv.nn.Conv1d(2, 3, 2, 2, "causal", dtype=torch.float64),
+        dilconv.nn.ConvTranspose1d(2, 3, 2, 2, 1, 1, dtype=torch.float64),
+        dilconv.nn.ConvTranspose1d(2, 3, 2, 1, 1, 2, dilation=3, dtype=torch.float64),
+    ],
+    ids=str,
+)
+def test_a_layer_has_every_order_of_gradient(layer, frozen):
+    def compute(input, weight, bias):
+        return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, input)
+
+    tensors = torch.randn(2, 2, 5, dtype=torch.float64), layer.weight, layer.bias
+    leaves = [t.detach().requires_grad_(i != frozen) for i, t in enumerate(tensors)]
+    assert torch.autograd.gradcheck(compute, leaves, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(compute, leaves, check_batched_grad=True)
+
+
+@pytest.mark.parametrize("text", ["", "explicit", "explicit 1 1 1", "explicit 1 9 x", "same 1 -1"])
+def test_geometry_that_is_not_well_formed_is_refused(text):
+    with pytest.raises(ValueError, match=r"not well formed|spatial axes"):
+        torch.ops.dilconv.conv_forward(torch.ones(1, 1, 3), torch.ones(1, 1, 3), None, text)

@@ -14,7 +14,10 @@ std::string brief(const Names& each) {
 }
 
 // Such as "float32 n1 c16>32 i56x56 k3x3 s1 d2 p2 g1 channels_last relu".
-std::string summary(const ConvPass& call, const Sizes& pads, bool reads_side) {
+std::string summary(const ConvPass& call, const Sizes& pads, const Arguments& arguments) {
+  const auto given = [&](const char* name) { return arguments.optional<TensorInfo>(name); };
+  const bool reads_side = call.sources.contains(kSide) && given("side_input");
+  const bool is_chain = arguments.contains("frozen");
   const ConvGeometry& geometry = call.geometry;
   Names strides, dilations, padding;
   for (std::size_t a = 0; a < geometry.rank(); ++a) {
@@ -37,9 +40,12 @@ std::string summary(const ConvPass& call, const Sizes& pads, bool reads_side) {
   if (call.prologue.activation != Activation::none) {
     words.push_back(sentence("input:", name(call.prologue.activation)));
   }
+  if (is_chain && given("conv_scale")) words.push_back("scaled");
+  if (is_chain && given("bias")) words.push_back("+bias");
   if (reads_side && !side_last) words.push_back("+side");
   if (call.epilogue.activation != Activation::none) words.push_back(name(call.epilogue.activation));
   if (reads_side && side_last) words.push_back("+side");
+  if (is_chain && arguments.get<Size>("frozen") != 0) words.push_back("frozen");
   return joined(words, " ");
 }
 
@@ -74,12 +80,11 @@ Strides to_strides(const Sizes& given, std::size_t rank) {
 
 Work ConvPass::work(const Arguments& arguments) const {
   const Sizes pads = geometry.pads(drop(input, 2), drop(weight, 2));
-  const bool reads_side = sources.contains(kSide) && arguments.optional<TensorInfo>("side_input");
   const ConvBuffer written = pass == Pass::forward      ? kOutput
                              : pass == Pass::input_grad ? kInput
                                                         : kWeight;
   Work work{Names{"forward", "input_grad", "weight_grad"}[static_cast<int>(pass)],
-            summary(*this, pads, reads_side)};
+            summary(*this, pads, arguments)};
   const TensorInfo* out = arguments.optional<TensorInfo>("out");
   std::map<ConvBuffer, Sizes> strides{
       {written, out ? out->strides : dense_strides(result.shape, result.order)}};

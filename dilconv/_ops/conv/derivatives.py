@@ -19,6 +19,13 @@ from dilconv._ops.layout import dim_order, per_channel
 
 Tensors = Sequence[Any]  # each a Tensor or None
 _INPUT, _WEIGHT, _OUTPUT = range(3)
+# What each op's first two arguments and its result are to a forward convolution.
+_ROLES = {
+    ops.conv: (_INPUT, _WEIGHT, _OUTPUT),
+    ops.conv_transpose: (_OUTPUT, _WEIGHT, _INPUT),
+    ops.conv_input_grad: (_OUTPUT, _WEIGHT, _INPUT),
+    ops.conv_weight_grad: (_INPUT, _OUTPUT, _WEIGHT),
+}
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -39,10 +46,10 @@ def _layout_of(tensor: Tensor) -> tuple:
     return tensor.shape, dim_order(tensor)
 
 
-def _absent_layout(input: Tensor, weight: Tensor, keeps_input: bool, keeps_weight: bool) -> tuple:
+def absent_layout(input: Tensor, weight: Tensor, keeps_input: bool, keeps_weight: bool) -> Any:
     """The shape and then the dim order of the operand that is not saved, if just one is."""
     if keeps_input == keeps_weight:
-        return ()
+        return None
     absent = weight if keeps_input else input
     return *absent.shape, *dim_order(absent)
 
@@ -53,7 +60,7 @@ def _layout_for(ctx: Any, operand: Tensor | None) -> tuple:
     return ctx.absent[: len(ctx.absent) // 2], ctx.absent[len(ctx.absent) // 2 :]
 
 
-def _is_one_call(grad: Tensor) -> bool:
+def is_one_call(grad: Tensor) -> bool:
     """Whether `ops.conv_backward` serves. Graphs get one op a gradient, so that dead ones drop."""
     return (
         type(grad) is Tensor
@@ -85,58 +92,57 @@ def _spread(tangent: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
     return tangent.to(dtype).expand(shape).clone()
 
 
-def _register_pass(op: dispatch.Op, roles: tuple[int, int], written: int, *, biased: bool) -> None:
-    """`roles` are those of the op's first two arguments."""
-    transposed = op is ops.conv_transpose
+def pass_gradients(
+    op: dispatch.Op, ctx: Any, saved: Tensors, wanted: Sequence[bool], grad: Tensor
+) -> Tensors:
+    """`ctx` has the op's arguments after its tensors as `rest`, and `absent_layout` as `absent`."""
+    *roles, written = _ROLES[op]
+    geometry, biased = ctx.rest[:5], op in (ops.conv, ops.conv_transpose)
+    # Output padding of a whole stride or more makes room for cells that the input never had.
+    overhang = [0]
+    if op is ops.conv_transpose:
+        overhang = [extra // s for extra, s in zip(ctx.rest[5], geometry[0], strict=True)]
+    if biased and not any(overhang) and is_one_call(grad):
+        mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
+        rest = ops.geometry_text(*ctx.rest), mask, ctx.absent, "none", 0.0
+        return ops.conv_backward(grad, *saved, None, *rest)[:3]
+    grads: list[Tensor | None] = [None, None]
+    for this, other in ((0, 1), (1, 0)):
+        if not wanted[this]:
+            continue
+        operand = saved[other].conj()
+        if any(overhang) and other == 0:
+            operand = F.pad(operand, [n for cells in overhang[::-1] for n in (0, cells)])
+        layout = _layout_for(ctx, saved[this])
+        result = _pass(roles[this], {roles[other]: operand, written: grad}, geometry, layout)
+        grads[this] = result[tuple(map(slice, layout[0]))] if any(overhang) and not this else result
+    if biased and wanted[2] and grad.shape[1] != 0:
+        grads.append(_channel_sum(grad))
+    return grads
+
+
+def _register_pass(op: dispatch.Op) -> None:
+    biased = op in (ops.conv, ops.conv_transpose)
 
     def save(ctx: Any, output: Tensor, first: Tensor, second: Tensor, *rest: Any) -> None:
         needs = ctx.needs_input_grad
         ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
         ctx.save_for_forward(first, second)
-        ctx.rest = rest[1:] if biased else rest
-        ctx.absent = _absent_layout(first, second, needs[1], needs[0])
-        ctx.shapes = first.shape, output.shape
-
-    def backward(ctx: Any, saved: Tensors, wanted: Sequence[bool], grad: Tensor) -> Tensors:
-        geometry = ctx.rest[:5]
-        # Output padding of a whole stride or more makes room for cells that the input never had.
-        overhang = [0]
-        if transposed:
-            overhang = [extra // s for extra, s in zip(ctx.rest[5], geometry[0], strict=True)]
-        if biased and not any(overhang) and _is_one_call(grad):
-            mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
-            rest = *geometry, transposed, "none", 0.0, mask, ctx.absent
-            return call(ops.conv_backward, grad, *saved, None, *rest)[:3]
-        grads: list[Tensor | None] = [None, None]
-        for this, other in ((0, 1), (1, 0)):
-            if not wanted[this]:
-                continue
-            operand = saved[other].conj()
-            if any(overhang) and other == 0:
-                operand = F.pad(operand, [n for cells in overhang[::-1] for n in (0, cells)])
-            operands = {roles[other]: operand, written: grad}
-            result = _pass(roles[this], operands, geometry, _layout_for(ctx, saved[this]))
-            if any(overhang) and this == 0:
-                result = result[tuple(map(slice, ctx.shapes[0]))]
-            grads[this] = result
-        if biased and wanted[2] and grad.shape[1] != 0:
-            grads.append(_channel_sum(grad))
-        return grads
+        ctx.rest, ctx.shape = rest[1:] if biased else rest, output.shape
+        ctx.absent = absent_layout(first, second, needs[1], needs[0])
 
     def tangent(ctx: Any, saved: Tensors, *tangents: Any) -> Tensor:
         result = _product_tangent(op, saved, tangents, (None, *ctx.rest) if biased else ctx.rest)
         if not biased or tangents[2] is None:
             return result
-        shape = ctx.shapes[1]
+        shape = ctx.shape
         return _spread(_total(result, per_channel(tangents[2], len(shape))), shape, saved[0].dtype)
 
-    dispatch.register_derivatives(op, save, backward, tangent)
+    dispatch.register_derivatives(op, save, functools.partial(pass_gradients, op), tangent)
 
 
-_register_pass(ops.conv, (_INPUT, _WEIGHT), _OUTPUT, biased=True)
-_register_pass(ops.conv_transpose, (_OUTPUT, _WEIGHT), _INPUT, biased=True)
-_register_pass(ops.conv_input_grad, (_OUTPUT, _WEIGHT), _INPUT, biased=False)
-_register_pass(ops.conv_weight_grad, (_INPUT, _OUTPUT), _WEIGHT, biased=False)
+for _op in _ROLES:
+    _register_pass(_op)
 
 
 def _scaled(tensor: Tensor, scales: Tensor | None, number: float, axis: int = 1) -> Tensor:
@@ -175,7 +181,7 @@ def _save_fused(ctx: Any, outputs: Tensors, *args: Any) -> None:
         activated = outputs[0]
     needs = ctx.needs_input_grad
     keeps_input, keeps_weight = needs[1] or needs[4], needs[0] or needs[4]
-    ctx.absent = _absent_layout(input, weight, keeps_input, keeps_weight)
+    ctx.absent = absent_layout(input, weight, keeps_input, keeps_weight)
     ctx.save_for_backward(
         activated,
         input if keeps_input else None,
@@ -194,11 +200,11 @@ def _fused_backward(
     grads: list[Tensor | None] = [None] * 6
     kept_grad = kept_grad if ctx.kept else None
     unscaled = conv_scales is None and side_scales is None and ctx.conv_scale == 1
-    if unscaled and kept_grad is None and grad is not None and _is_one_call(grad):
+    if unscaled and kept_grad is None and grad is not None and is_one_call(grad):
         through_side = wanted[3] and activated is not None
         mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2] + 8 * through_side
-        rest = *ctx.geometry, False, ctx.activation, ctx.slope, mask, ctx.absent
-        grads[:4] = call(ops.conv_backward, grad, input, weight, activated, *rest)
+        rest = ops.geometry_text(*ctx.geometry), mask, ctx.absent, ctx.activation, ctx.slope
+        grads[:4] = ops.conv_backward(grad, input, weight, activated, *rest)
         if wanted[3]:
             grads[3] = _scaled(grads[3] if through_side else grad, None, ctx.side_scale)
         return grads

@@ -1,0 +1,48 @@
+"""The ops in a C++ program."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import dilconv
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp" / "export_and_run.py"
+
+
+def symbols_needed(path):
+    return subprocess.check_output(["nm", "--dynamic", "--undefined-only", path], text=True)
+
+
+def test_the_libraries_need_neither_python_nor_torchs_classes():
+    paths = dilconv.library_paths()
+    assert Path(paths[0]).name == "libdilconv.so"
+    for path in paths:
+        assert not re.findall(r" (?:_?Py|_ZNK?(?:3c10|2at|5torch))\w+", symbols_needed(path))
+
+
+def test_a_trace_and_a_package_run_there(tmp_path):
+    printed = subprocess.check_output(
+        [
+            sys.executable,
+            "-c",
+            f"import runpy; runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')",
+            tmp_path,
+        ],
+        cwd=Path(dilconv.__file__).parents[1],
+        text=True,
+    )
+    errors = dict(re.findall(r"(\S+): the largest difference from PyTorch is (\S+)", printed))
+    assert list(errors) == ["trace.pt", "package.pt2"]
+    assert max(map(float, errors.values())) < 1e-5
+
+    program = tmp_path / "run_model"
+    assert "python" not in re.sub(r"=>.*", "", subprocess.check_output(["ldd", program], text=True))
+    files = [tmp_path / name for name in ("trace.pt", "input.pt", "output.pt")]
+    forced = subprocess.run(
+        [program, *files, *dilconv.library_paths()],
+        env={"DILCONV_ALGORITHM": "depthwise"},
+        capture_output=True,
+        text=True,
+    )
+    assert "options.algorithm is 'depthwise', which cannot run forward" in forced.stderr
