@@ -74,6 +74,24 @@ def catches_an_error(m, x):
         return y
 
 
+def catches_everything(m, x):
+    try:
+        gain = next(m.state)
+    except:  # noqa: E722
+        gain = 0
+    return m.body(x) * gain
+
+
+def tries_a_setting(m, x):
+    def gain():
+        try:
+            return next(m.state)
+        except Exception:
+            return 0
+
+    return m.body(x) * gain()
+
+
 @pytest.mark.parametrize(
     ("wiring", "state"),
     [
@@ -86,6 +104,8 @@ def catches_an_error(m, x):
         (updates_a_buffer, None),
         (replaces_a_buffer, None),
         (catches_an_error, None),
+        (catches_everything, iter(range(1, 99))),
+        (tries_a_setting, iter(range(1, 99))),
         (lambda m, x: m.body(x) * random.random(), None),
         (lambda m, x: m.body(x) + torch.rand(1), None),
         (lambda m, x: F.dropout(m.body(x), training=True), None),

@@ -40,6 +40,10 @@ def _refers_to(cell: CellType, value: Any) -> bool:
     return cell.cell_contents is value
 
 
+def _still_answers(question: Callable[[], bool], answer: bool) -> bool:
+    return question() == answer
+
+
 @dataclasses.dataclass
 class Guards:
     entries: list[tuple[Mapping[str, Any], str, Any]] = dataclasses.field(default_factory=list)
@@ -69,6 +73,10 @@ class Guards:
 
     def cell(self, cell: CellType) -> None:
         self.others.append((_refers_to, cell, cell.cell_contents))
+
+    def answer(self, question: Callable[[], bool]) -> bool:
+        self.others.append((_still_answers, question, question()))
+        return question()
 
     def mark(self) -> list[int]:
         return [len(facts) for facts in vars(self).values()]

@@ -24,14 +24,14 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from dilconv._rewrite.fusion.guards import MISSING, Guards, Note
-from dilconv._rewrite.fusion.values import CONSTANTS, Value, is_a, is_named_tuple, refuse
+from dilconv._rewrite.fusion.values import CONSTANTS, Tracer, Value, is_a, is_named_tuple, refuse
 from dilconv._runtime.torch_layers import nested_code
 
 # These touch their arguments only through operators, which stand-ins record or refuse.
@@ -44,10 +44,8 @@ _SAFE_CALLABLES = (
     *(OrderedDict, torch.device, functools.reduce, itertools.chain, itertools.islice),
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.getitem),
 )
-_UNSAFE_INSTRUCTIONS = (
-    *("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "MATCH_"),
-    *("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"),  # a graph has no `try` and no `with`
-)
+_UNSAFE_INSTRUCTIONS = ("STORE_GLOBAL", "DELETE_GLOBAL", "MATCH_")
+_HANDLER_INSTRUCTIONS = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")
 # The methods of torch's containers that only read, and so may run as they are.
 _READERS = (
     *("__iter__", "__len__", "__getitem__", "__contains__"),
@@ -56,10 +54,15 @@ _READERS = (
 _CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, staticmethod, classmethod, property)
 
 
+class _Screening(NamedTuple):
+    is_safe: bool
+    tests_none: bool = False
+    has_try: bool = False
+
+
 @functools.lru_cache(maxsize=1024)
-def _screen(outer: CodeType) -> tuple[bool, bool]:
-    """Whether the bytecode may run here, and whether it tests anything for being None."""
-    tests_none = False
+def _screen(outer: CodeType) -> _Screening:
+    tests_none, handlers, matches = False, 0, 0
     for code in nested_code(outer):
         steps = list(dis.get_instructions(code))
         for before, step in itertools.pairwise(steps[:1] + steps):
@@ -69,10 +72,14 @@ def _screen(outer: CodeType) -> tuple[bool, bool]:
                 name.startswith(_UNSAFE_INSTRUCTIONS)
                 or (name in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer.co_freevars)
                 or (name == "IS_OP" and not after_none)  # `is` asks neither side
+                or (name in _HANDLER_INSTRUCTIONS and code is not outer)
             ):
-                return False, False
+                return _Screening(is_safe=False)
             tests_none |= name == "IS_OP" or name.endswith("_NONE")
-    return True, tests_none
+            handlers += name in _HANDLER_INSTRUCTIONS
+            matches += name.endswith("_EXC_MATCH")
+    # A handler that names an exception cannot hide a refusal: the sandbox has no such names.
+    return _Screening(matches == handlers, tests_none, handlers > 0)
 
 
 def _inside(view: "View") -> tuple["Sandbox", Any]:
@@ -176,6 +183,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self.guards = Guards()
+        self.graph = fx.Graph(tracer_cls=Tracer)
 
     def tensor(self, tensor: Tensor, owner: nn.Module | None = None, name: str = "") -> Value:
         raise NotImplementedError
@@ -191,7 +199,7 @@ class Sandbox:
         return self.run(target, args, kwargs) if isinstance(target, FunctionType) else refuse()
 
     def run(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_safe, tests_none = _screen(function.__code__)
+        is_safe, tests_none, has_try = _screen(function.__code__)
         if not is_safe:
             refuse()
         if tests_none:
@@ -201,7 +209,10 @@ class Sandbox:
         twin = FunctionType(function.__code__, namespace, closure=cells)
         twin.__defaults__ = self.admit(function.__defaults__)
         twin.__kwdefaults__ = dict(self.admit(tuple((function.__kwdefaults__ or {}).items())))
-        return twin(*args, **kwargs)
+        count = len(self.graph.nodes)
+        result = twin(*args, **kwargs)
+        # A graph could not catch what its ops raise.
+        return refuse() if has_try and len(self.graph.nodes) > count else result
 
     def admit(self, value: Any) -> Any:
         """What the sandboxed code gets in place of a real object."""

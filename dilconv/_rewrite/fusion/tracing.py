@@ -18,7 +18,6 @@ from dilconv._rewrite.fusion.guards import MISSING, Guards, Note
 from dilconv._rewrite.fusion.sandbox import Sandbox, View
 from dilconv._rewrite.fusion.values import (
     IN_PLACE_OPERATORS,
-    Tracer,
     Value,
     argument,
     is_a,
@@ -37,6 +36,7 @@ _LAYER_SETTINGS = (
     *("training", "inplace", "negative_slope"),
     *("alpha", "approximate", "min_val", "max_val"),
 )
+_QUESTIONS = (torch.is_grad_enabled, torch.jit.is_tracing, torch.compiler.is_compiling)
 _NEVER_NONE = ("shape", "ndim", "dtype", "device")
 
 
@@ -117,7 +117,6 @@ class _Recorder(Sandbox):
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
         self.root = root
-        self.graph = fx.Graph(tracer_cls=Tracer)
         self._paths = {id(module): path for path, module in root.named_modules()}
 
     def _path(self, module: Any) -> str:
@@ -134,6 +133,9 @@ class _Recorder(Sandbox):
             return self._call_module(target, args, kwargs)
         if target is torch.jit.is_scripting:
             return False
+        if any(target is question for question in _QUESTIONS) and not args:
+            self.guards.notes.append(Note.SETTING)
+            return self.guards.answer(target)
         if isinstance(target, type) and dataclasses.is_dataclass(target):
             return self._call_opaque("call_function", target, args, kwargs)
         is_math = getattr(math, getattr(target, "__name__", ""), None) is target
