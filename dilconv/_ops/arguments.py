@@ -46,8 +46,9 @@ def require_at_least(name: str, values: tuple[int, ...], least: int) -> None:
 
 def require_below_limit(name: str, values: tuple[int, ...]) -> None:
     # Comparing a symbolic size would add a guard; the real kernel checks it later.
-    if any(isinstance(value, int) and value >= SIZE_LIMIT for value in values):
-        raise ArgumentError(f"{name} would overflow: it must be below 2^48, got {values}")
+    for value in values:
+        if isinstance(value, int) and value >= SIZE_LIMIT:
+            raise ArgumentError(f"{name} would overflow: it must be below 2^48, got {values}")
 
 
 def require_tensor(name: str, value: Any) -> None:

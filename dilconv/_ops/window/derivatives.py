@@ -146,7 +146,7 @@ register_derivatives(
 
 def _max_pool_around(apply: Any, input: Tensor, *pool: Any) -> Tensor:
     if wants_gradient((input,)):
-        return ops.max_pool_with_indices(input, *pool)[0]
+        return call(ops.max_pool_with_indices, input, *pool)[0]
     return apply(input, *pool)
 
 
