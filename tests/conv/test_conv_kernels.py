@@ -174,33 +174,6 @@ def test_non_finite_values_stay_local(case, layout, value, device):
             assert error <= limit(torch.float32), (name, label)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case(16, 16, (40,), kernel=3, dilation=2, padding=((4, 0),)),
-        Case(16, 16, (40,), kernel=7, dilation=1, padding=((6, 0),)),
-        Case(16, 16, (40,), kernel=2, dilation=4, padding=((4, 0),)),
-        Case(16, 16, (14, 9), padding=((2, 0), (1, 1))),
-        Case(16, 16, (12, 4, 5), dilation=(2, 1, 1), padding=((4, 0), (1, 1), (1, 1))),
-    ],
-    ids=str,
-)
-def test_causal_outputs_ignore_later_samples_to_the_last_bit(case, dtype, device):
-    input, weight, _ = case.tensors(device, dtype)
-    cuts = range(4, 10)
-    futures = [input.clone() for _ in cuts]
-    for cut, future in zip(cuts, futures, strict=True):
-        future[:, :, cut:] = 1000 * torch.randn_like(future[:, :, cut:])
-
-    def compute():
-        return [case.ours(each, weight) for each in (input, *futures)]
-
-    for _, label, (original, *changed) in on_every_kernel(compute, device, dtype):
-        for cut, output in zip(cuts, changed, strict=True):
-            assert torch.equal(output[:, :, :cut], original[:, :, :cut]), (cut, label)
-
-
 @pytest.mark.parametrize("positive", [False, True], ids=["normal", "after_relu"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(

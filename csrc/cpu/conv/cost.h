@@ -7,36 +7,22 @@
 #include <cmath>
 
 #include "cpu/conv/staging/staging.h"
+#include "cpu/runtime/caches.h"
+#include "cpu/runtime/threads.h"
 
 namespace dilconv::cpu {
 
 constexpr double kCyclesPerSecond = 3.5e9;
 constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
 constexpr double kBlockCycles = 1700;  // setting a block up
-constexpr double kForkCycles = 6000;   // one round of tasks on several threads
+constexpr double kForkCycles = 6000;   // one round of tasks on two threads
 
 // The threads worth waking for this many multiply-adds.
 inline int workers_for(const Conv& conv, const Settings& settings) {
   const double per_output = conv.in_channels * static_cast<double>(conv.taps()) + 64;
   const double work = conv.outputs() * conv.groups * conv.out_channels * per_output;
-  return static_cast<int>(std::clamp<double>(work / 4e5, 1, settings.threads));
+  return workers_worth_waking(work, settings.threads);
 }
-
-// What a worker's buffers can count on in its core's own cache. The cap keeps the memory promise.
-inline double core_cache_bytes(const Caches& caches) {
-  return 0.88 * std::clamp<double>(caches.level2, 64 * kKiB, 2 * kMiB);
-}
-
-// What one convolution can count on in the last cache. A virtual machine reports all of a cache
-// that it shares with others, so a few cores never count on much.
-inline double shared_cache_bytes(const Caches& caches) {
-  const double share =
-      std::min(0.28 * caches.level3, 4.5 * kMiB * std::max(caches.level3_cores, 2));
-  return std::max(share, core_cache_bytes(caches));
-}
-
-// Whether an operand of this size is unlikely to be in the core's cache, and so worth prefetching.
-inline bool is_far(const Caches& caches, double bytes) { return bytes > caches.level2 / 4; }
 
 // The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
 inline double cycles_per_byte(const Caches& caches, double footprint) {
@@ -46,7 +32,8 @@ inline double cycles_per_byte(const Caches& caches, double footprint) {
 
 // Elapsed cycles when `tasks` equal tasks share `cycles` of work.
 inline double elapsed(double cycles, double tasks, int workers) {
-  return cycles / tasks * std::ceil(tasks / workers) + (workers > 1 && tasks > 1 ? kForkCycles : 0);
+  const double fork = workers > 1 && tasks > 1 ? kForkCycles * (0.9 + workers / 20.0) : 0;
+  return cycles / tasks * std::ceil(tasks / workers) + fork;
 }
 
 // One call of Multiplier::multiply.

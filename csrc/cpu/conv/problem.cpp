@@ -44,7 +44,7 @@ void simplify(Conv& conv) {
     drop_unused_steps(merged);
     conv.axes[2] = merged;
     conv.axes[1] = std::exchange(conv.axes[0], Axis{});
-    conv.unseen[2] = std::exchange(conv.unseen[1], std::exchange(conv.unseen[0], Unseen::neither));
+    conv.causal[2] = std::exchange(conv.causal[1], std::exchange(conv.causal[0], false));
     for (Strides* strides : {&conv.input, &conv.output, &conv.side, &conv.weight}) {
       if (digits == 1 || strides == &conv.weight) strides->spatial[2] = strides->spatial[1];
       strides->spatial[1] = std::exchange(strides->spatial[0], 0);
@@ -52,15 +52,18 @@ void simplify(Conv& conv) {
   }
 }
 
-bool causal(const ConvProblem& problem) {
+// A causal layer pads its first axis by the kernel's reach, whether or not it crops afterwards, or
+// is one-dimensional and leaves the padding to the model.
+bool may_be_causal(const ConvProblem& problem) {
   const Axis& axis = problem.axes[kAxes - problem.rank];
-  return axis.stride == 1 && axis.output == axis.input &&
-         axis.pad == (axis.taps - 1) * axis.dilation;
+  const bool unpadded = axis.pad == 0 && axis.source(axis.output - 1, axis.taps - 1) < axis.input;
+  return axis.pad >= (axis.taps - 1) * axis.dilation || (problem.rank == 1 && unpadded);
 }
 
 Conv as_posed(const ConvProblem& problem) {
   Conv conv{problem, problem.weight.batch * problem.out_channels};
   for (const Axis& axis : problem.axes) conv.strided |= axis.stride > 1;
+  conv.causal[kAxes - problem.rank] = may_be_causal(problem);
   return conv;
 }
 
@@ -153,9 +156,6 @@ Conv with_row_taps_as_channels(const Conv& conv) {
 
 Conv to_conv(const ConvProblem& problem) {
   Conv conv = as_posed(problem);
-  if (problem.pass == Pass::forward && causal(problem)) {
-    conv.unseen[kAxes - problem.rank] = Unseen::later;
-  }
   simplify(conv);
   return conv;
 }
@@ -166,7 +166,6 @@ Phases to_phases(const ConvProblem& problem) {
   std::swap(base.input, base.output);
   std::swap(base.in_channels, base.out_channels);
   std::swap(base.weight.batch, base.weight.channel);
-  if (causal(problem)) base.unseen[kAxes - problem.rank] = Unseen::earlier;
 
   Phases result;
   result.whole = base;

@@ -9,14 +9,12 @@
 
 namespace dilconv::cpu {
 
-// The side of an output's own position that its result must not depend on, even by rounding.
-enum class Unseen { neither, later, earlier };
-
 // Unlike a ConvProblem's, its padding and weight strides may be negative, and `weight.batch` steps
 // within a group only.
 struct Conv : ConvProblem {
   Index weight_group = 0;
-  Unseen unseen[kAxes] = {};
+  // Along these axes no result may depend on a cell outside its own window, even by rounding.
+  bool causal[kAxes] = {};
   bool strided = false;  // as posed, though its phases are not
   Caches caches{};       // that it is planned for; set by Driver
 

@@ -1,11 +1,12 @@
 // Sums over all blocks, such as a weight gradient, on many threads and always in the same order.
 //
 // The sums fall into independent parts. When there are too few parts to occupy the threads, the
-// blocks are split too, and the splits' sums are added up afterwards.
+// blocks are split too, and the splits' sums are added up afterwards, also in parallel.
 #pragma once
 
 #include <algorithm>
 
+#include "cpu/conv/blocking.h"
 #include "cpu/conv/conv_kernels.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/workspace.h"
@@ -29,7 +30,8 @@ class SplitSums {
     const auto rounds = [&](Index splits) {
       return ceil_div(shape.parts * splits, workers) * ceil_div(shape.blocks, splits);
     };
-    for (Index s = 2; s <= std::min(workers, shape.blocks) && s * shape.parts <= 4 * workers; ++s) {
+    const Index most_tasks = std::min(4 * workers, 2 * workers + 16);  // each holds a part's sums
+    for (Index s = 2; s <= std::min(workers, shape.blocks) && s * shape.parts <= most_tasks; ++s) {
       if (rounds(s) < 0.9 * rounds(splits_)) splits_ = s;
     }
     imbalance_ = static_cast<double>(rounds(splits_)) * workers / shape.parts / shape.blocks;
@@ -68,18 +70,38 @@ class SplitSums {
       }
     });
     if (splits_ == 1) return;
-    for_each_task(launch, workers, shape_.parts * shape_.pieces, [&](Index task, int worker) {
-      const Index part = task / shape_.pieces, piece = task % shape_.pieces;
-      Real* const sums =
-          workspace.at(sums_, launch) + part * splits_ * size_ + piece * shape_.piece_size;
-      kernels.add_rows(sums, sums + size_, splits_ - 1, size_, shape_.piece_size);
-      finish(part, piece, sums, worker);
+    const Index pieces = shape_.parts * shape_.pieces, size = shape_.piece_size;
+    const auto sums_of = [&](Index piece) {
+      return workspace.at(sums_, launch) + piece / shape_.pieces * splits_ * size_ +
+             piece % shape_.pieces * size;
+    };
+    const auto add_splits = [&](Index piece, Range stretch) {
+      Real* const sums = sums_of(piece) + stretch.begin;
+      for (Index split = 1; split < splits_; split += kStreams) {
+        kernels.add_rows(sums, sums + split * size_, std::min(kStreams, splits_ - split), size_,
+                         stretch.size());
+      }
+    };
+    // Pieces far too few to occupy the workers are added up in slices, in a round of their own.
+    const Index shares = workers <= 2 * pieces ? 1 : ceil_div(workers, pieces);
+    const Chunks slices(size, std::max(ceil_div(size, shares), ceil_div(kFewestAdditions, splits_)),
+                        kernels.lanes);
+    if (slices.count > 1) {
+      for_each_task(launch, workers, pieces * slices.count, [&](Index task, int) {
+        add_splits(task / slices.count, slices[task % slices.count]);
+      });
+    }
+    for_each_task(launch, workers, pieces, [&](Index piece, int worker) {
+      if (slices.count == 1) add_splits(piece, {0, size});
+      finish(piece / shape_.pieces, piece % shape_.pieces, sums_of(piece), worker);
     });
   }
 
  private:
   // Rounding grows with a float sum's length, so long ones are carried over into doubles.
   static constexpr Index kMostAdditions = 512;
+  // The fewest additions worth a task, and the splits that are read side by side.
+  static constexpr Index kFewestAdditions = 1 << 14, kStreams = 8;
 
   Shape shape_{};
   Index size_ = 0, splits_ = 1, blocks_per_carry_ = 1;

@@ -12,6 +12,8 @@
 namespace dilconv::cpu {
 namespace {
 
+constexpr double kMiB = 1 << 20;
+
 struct Level {
   Index bytes = 0;  // 0: not reported
   Index cores = 1;  // that share it
@@ -88,6 +90,22 @@ Caches read_caches(const std::string& processor_folder) {
 const Caches& machine_caches() {
   static const Caches caches = detect();
   return caches;
+}
+
+// Blocks much under 1 MiB copy so many halos that they are better off spilling into level 3. The
+// upper bound keeps the memory promise.
+double core_cache_bytes(const Caches& caches) {
+  const double spill = caches.level3 / 8.0 / std::max(caches.level3_cores, 1);
+  const double bytes = std::max<double>(caches.level2, std::min(caches.level2 + spill, kMiB));
+  return 0.88 * std::clamp(bytes, kMiB / 16, 1.5 * kMiB);
+}
+
+// A virtual machine reports all of a cache that it shares with others, so a few cores never count
+// on much.
+double shared_cache_bytes(const Caches& caches) {
+  const double share =
+      std::min(0.28 * caches.level3, 4.5 * kMiB * std::max(caches.level3_cores, 2));
+  return std::max(share, core_cache_bytes(caches));
 }
 
 }  // namespace dilconv::cpu

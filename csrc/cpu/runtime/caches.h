@@ -13,4 +13,13 @@ const Caches& machine_caches();
 // The caches that a Linux sysfs folder such as /sys/devices/system/cpu/cpu0 describes.
 Caches read_caches(const std::string& processor_folder);
 
+// What a worker's buffers can count on near its core, and one convolution in the last cache.
+double core_cache_bytes(const Caches& caches);
+double shared_cache_bytes(const Caches& caches);
+
+// Whether an operand of this size is unlikely to be in the core's cache, and so worth prefetching.
+inline bool is_far(const Caches& caches, double bytes) {
+  return bytes > 0.285 * core_cache_bytes(caches);
+}
+
 }  // namespace dilconv::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <ctime>
 #include <optional>
 #include <utility>
@@ -40,6 +41,14 @@ RoundTimes time_round(int workers, Index tasks, TaskFunction call, const void* b
 
 }  // namespace
 
+// A round costs more the more workers it has, so each of w needs a share that grows with w:
+// work >= kLeastWork * w * (1 + w / 8).
+int workers_worth_waking(double work, int threads) {
+  constexpr double kLeastWork = 3.2e5;
+  return static_cast<int>(
+      std::clamp<double>(std::sqrt(16 + 8 * work / kLeastWork) - 4, 1, threads));
+}
+
 void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call,
                const void* body) {
   workers = static_cast<int>(std::clamp<Index>(tasks, 1, workers));
@@ -50,9 +59,9 @@ void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call
   }
   std::atomic<Index> next{0};
   const auto work = [&](int worker) {
-    for (Index first = next; first < tasks;) {
+    for (Index first = next.load(std::memory_order_relaxed); first < tasks;) {
       const Index last = end_of_run(first, tasks, workers);
-      if (!next.compare_exchange_weak(first, last)) continue;
+      if (!next.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
       for (; first < last; ++first) call(body, first, worker);
     }
   };

@@ -7,6 +7,9 @@
 
 namespace dilconv::cpu {
 
+// How many of the threads a problem of this many multiply-adds can feed.
+int workers_worth_waking(double work, int threads);
+
 using TaskFunction = void (*)(const void* body, Index task, int worker);
 void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call, const void* body);
 

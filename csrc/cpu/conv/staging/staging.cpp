@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cpu/runtime/caches.h"
+
 namespace dilconv::cpu {
 namespace {
 
@@ -85,7 +87,7 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
       conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
   const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
   far_ = static_cast<double>(conv.batch) * channels * cells * element_size(dtype_) >
-         conv.caches.level2 / 2;
+         0.57 * core_cache_bytes(conv.caches);
   const Lattice row = longest_runs(box.axes[2]);
   const Index width = conv.axes[2].*size;
   step_ = strides.spatial[2] * (row.inner_step < width ? row.inner_step : 1);

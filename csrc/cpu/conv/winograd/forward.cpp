@@ -1,179 +1,377 @@
-// The Winograd forward pass.
-//
-// Sharing weights, all are transformed first and each task takes a batch of tiles from input to
-// output. Sharing tiles, a large batch is transformed first and each task takes a panel, whose
-// weights it transforms a slab at a time.
+// The Winograd forward pass, under each way of sharing it out.
 #include <atomic>
-#include <span>
 
 #include "cpu/conv/winograd/domain.h"
 
 namespace dilconv::cpu::winograd {
 namespace {
 
-class Forward : public Domain {
- public:
-  Forward(const Conv& problem, const Settings& settings, const Schedule& schedule)
-      : Domain(problem, settings, schedule) {
-    const int workers = workspace.workers();
-    const Index all_weights = panels.count * slabs() * weights_size();
-    const bool shares_weights = sharing == Sharing::by_tiles;
-    far_inputs_ = is_far(conv.caches, inputs_size() * sizeof(float));
-    splits_ = shares_weights ? 1 : std::min(ceil_div(workers, panels.count), blocks_per_batch);
-    weights_ = shares_weights ? workspace.shared<float>(conv.groups * all_weights)
-                              : workspace.per_worker<float>(weights_size());
-    inputs_ = shares_weights ? workspace.per_worker<float>(inputs_size())
-                             : workspace.shared<float>(inputs_size());
-    outputs_ = workspace.per_worker<float>(outputs_size());
+struct Forward : Domain {
+  using Domain::Domain;
 
-    const double rows = tile_count / batches(), fill = 4 * rows / capacity;
-    const double input_bytes = fill * inputs_size(), output_bytes = fill * outputs_size();
-    const double weight_bytes = 4.0 * (shares_weights ? all_weights : weights_size());
-    const double near = cycles_per_byte(conv.caches, input_bytes + output_bytes + weight_bytes / 2);
-    const double far =
-        std::max(near, cycles_per_byte(conv.caches, shares_weights ? weight_bytes : input_bytes));
+  // Transformed weights are [group][panel][slab], of all slabs or of one stage's.
+  Index group_weights_size() const { return panels.count * slabs() * weights_size(); }
+
+  void transform_all_weights(const Buffers& buffers, const Launch& launch, float* weights) const {
+    const Index parts = weight_parts({0, slabs()});
+    share_out(
+        buffers, launch, conv.groups * panels.count * parts, [&](Index task, const Worker& worker) {
+          const Index set = task / parts;
+          const WeightPart part =
+              weight_part(set / panels.count, set % panels.count, {0, slabs()}, task % parts);
+          transform_weights(worker, part, weights + (set * slabs() + part.slab) * weights_size());
+        });
+  }
+
+  static const float* packed_weights(const Buffers& buffers) {
+    return static_cast<const float*>(buffers[kPackedWeight]);
+  }
+
+  // Task `task` of those that transform some chunks of a batch, into the first slabs of `inputs`.
+  void transform_block(const Worker& worker, const Batch& tiles, Index group, Range chunks,
+                       Index task, float* inputs) const {
+    const Index blocks = tiles.blocks.size(), block = task % blocks, chunk = task / blocks;
+    anticipate_block(worker, tiles, block, kInput, input_channels(group, chunks.begin + chunk));
+    transform_inputs(worker, tiles, tiles.blocks[block], group, chunks.begin + chunk,
+                     inputs + chunk * tile.pieces() * slab_size());
+  }
+
+  // One slab's product at one point, for some rows. The pointers are that point's.
+  void multiply_rows(const Worker& worker, Range rows, Index panel, Index slab, const float* inputs,
+                     const float* weights, float* outputs, const Operands& next) const {
+    if (rows.empty()) return;
+    multiply(worker,
+             {.a = inputs + rows.begin * input_pitch,
+              .b = weights,
+              .c = outputs + rows.begin * panels.width,
+              .rows = rows.size(),
+              .vectors = vectors(panel),
+              .a_row = input_pitch,
+              .a_step = 1,
+              .b_step = panels.width,
+              .c_row = panels.width,
+              .accumulate = slab > 0},
+             slab_channels(slab).size(), next);
+  }
+
+  // The rows that a point skips feed only outputs past the edge, but those must come out finite.
+  void zero_other_rows(const Batch& tiles, Range rows, float* outputs) const {
+    if (rows.size() == tiles.rows) return;
+    kernels.zero(outputs, 1, 0, rows.begin * panels.width);
+    kernels.zero(outputs + rows.end * panels.width, 1, 0, (tiles.rows - rows.end) * panels.width);
+  }
+
+  // One panel of a batch, from its transformed inputs to the output.
+  template <class SlabWeights>
+  bool compute_panel(const Worker& worker, const Batch& tiles, Index group, Index panel,
+                     const float* inputs, const SlabWeights& slab_weights, float* outputs) const {
+    const Index input_floats = far_inputs ? tiles.rows * input_pitch : 0;
+    for (Index slab = 0; slab < slabs(); ++slab) {
+      const float* weights = slab_weights(slab);
+      const Index weight_floats = slab_channels(slab).size() * panels.width;
+      for (Index p = 0; p < points; ++p, inputs += input_point, weights += weight_point) {
+        const Range rows = tiles.rows_at(p);
+        if (slab == 0) zero_other_rows(tiles, rows, outputs + p * output_point);
+        multiply_rows(worker, rows, panel, slab, inputs, weights, outputs + p * output_point,
+                      {inputs + input_point, weights + weight_point, input_floats, weight_floats});
+      }
+    }
+    bool finite = true;
+    for (const TiledBlock& block : tiles.blocks) {
+      finite &= write_outputs(worker, tiles, block, group, panel, outputs);
+    }
+    return finite;
+  }
+
+  // Estimates. One batch's products, with each point's rows in `splits` parts.
+  double batch_product_cycles(double splits = 1) const {
+    const double rows = live_share * tile_count / batches / splits;
     const double depth = static_cast<double>(conv.in_channels) / ins.count;
-    const double products = panels.count * slabs() * points * splits_ *
-                            product_cycles(kernels, rows / splits_, panels.width, depth, 1);
-    // Reads in the products are fetched ahead, and mostly hidden.
-    const double reads =
-        0.17 * panels.count *
-            (input_bytes * (shares_weights ? near : far) + slabs() * output_bytes * near) +
-        0.31 * 4 * all_weights * (shares_weights ? far : near);
-    const double multiplying =
-        batches() * (products + reads + 1.3 * panels.count * output_bytes * near) + output_cycles();
-    const double entering =
-        input_cycles() + 0.77 * batches() * input_bytes * (shares_weights ? near : far);
-    const double weighing =
-        weight_transform_cycles() + 4.0 * all_weights * (shares_weights ? far : near);
-    const double groups = conv.groups, rounds = groups * batches();
-    cycles = shares_weights
-                 ? elapsed(groups * weighing, groups * panels.count * slabs(), workers) +
-                       elapsed(groups * (entering + multiplying), rounds, workers)
-                 : rounds * (elapsed(entering / batches(), blocks_per_batch * ins.count, workers) +
-                             elapsed(multiplying / batches() + splits_ * weighing,
-                                     panels.count * splits_, workers));
+    return panels.count * slabs() * points * splits *
+           product_cycles(kernels, rows, panels.width, depth, 1);
+  }
+  // One batch through compute_panel() for all panels, given what a byte of each buffer costs. Reads
+  // in the products are fetched ahead, and mostly hidden.
+  double batch_cycles(double input_byte, double weight_byte, double output_byte) const {
+    return batch_product_cycles() + output_cycles() / batches +
+           0.31 * 4 * group_weights_size() * weight_byte +
+           panels.count * (0.17 * input_bytes * input_byte +
+                           (0.17 * slabs() + 1.3) * output_bytes * output_byte);
+  }
+  double weighing_cycles(double weight_byte) const {
+    return frozen ? 0 : weight_transform_cycles() + 4.0 * group_weights_size() * weight_byte;
+  }
+
+  bool far_inputs = is_far(conv.caches, 4.0 * slabs() * slab_size());
+  // Of an average batch: all its inputs, and one panel of its outputs.
+  double input_bytes = filled_bytes(slabs() * slab_size());
+  double output_bytes = filled_bytes(outputs_size());
+  Slot<float> inputs, weights, outputs;
+};
+
+// All weights are transformed first, and each task takes a batch of tiles from input to output.
+struct ByTiles : Forward {
+  ByTiles(const Conv& problem, const Settings& settings, const Schedule& schedule)
+      : Forward(problem, settings, schedule) {
+    weights = workspace.shared<float>(frozen ? 0 : conv.groups * group_weights_size());
+    inputs = workspace.per_worker<float>(slabs() * slab_size());
+    outputs = workspace.per_worker<float>(outputs_size());
+
+    const int workers = workspace.workers();
+    const double weight_bytes = 4.0 * group_weights_size(), groups = conv.groups;
+    const double near = byte_cycles(input_bytes + output_bytes + weight_bytes / 2);
+    const double far = std::max(near, byte_cycles(weight_bytes));
+    const double each =
+        input_cycles() / batches + 0.77 * input_bytes * near + batch_cycles(near, far, near);
+    cycles = elapsed(groups * batches * each, groups * batches, workers);
+    if (frozen) return;
+    cycles += elapsed(groups * weighing_cycles(far),
+                      groups * panels.count * weight_parts({0, slabs()}), workers);
+  }
+
+  bool run(const Buffers& buffers, const Launch& launch) const {
+    if (!frozen) transform_all_weights(buffers, launch, workspace.at(weights, launch));
+    const float* const all = frozen ? packed_weights(buffers) : workspace.at(weights, launch);
+    std::atomic<bool> finite = true;
+    share_out(buffers, launch, conv.groups * batches, [&](Index task, const Worker& worker) {
+      const Index group = task / batches;
+      const Batch tiles = batch(task % batches);
+      if (tiles.rows == 0) return;
+      for (const TiledBlock& block : tiles.blocks) {
+        anticipate_outputs(worker, block,
+                           shifted({0, conv.out_channels}, group * conv.out_channels));
+      }
+      anticipate_batch(worker, group, task % batches + 1);
+      worker.later.spread_over(tiles.rows * tile_work());
+      for (Index chunk = 0; chunk < ins.count; ++chunk) {
+        for (const TiledBlock& block : tiles.blocks) {
+          transform_inputs(worker, tiles, block, group, chunk,
+                           at(inputs, worker) + chunk * tile.pieces() * slab_size());
+        }
+      }
+      for (Index panel = 0; panel < panels.count; ++panel) {
+        const auto slab_weights = [&](Index slab) {
+          return all + ((group * panels.count + panel) * slabs() + slab) * weights_size();
+        };
+        if (!compute_panel(worker, tiles, group, panel, at(inputs, worker), slab_weights,
+                           at(outputs, worker))) {
+          finite = false;
+        }
+      }
+    });
+    return finite;
+  }
+};
+
+// A large batch is transformed first, and each task takes a panel, whose weights it transforms a
+// slab at a time. So large weights never cross memory in their transformed size.
+struct ByChannels : Forward {
+  ByChannels(const Conv& problem, const Settings& settings, const Schedule& schedule)
+      : Forward(problem, settings, schedule) {
+    weights = workspace.per_worker<float>(frozen ? 0 : weights_size());
+    inputs = workspace.shared<float>(slabs() * slab_size());
+    outputs = workspace.per_worker<float>(outputs_size());
+
+    const int workers = workspace.workers();
+    const double near = byte_cycles(input_bytes + output_bytes + 2.0 * weights_size());
+    const double weight_byte = frozen ? byte_cycles(4.0 * group_weights_size()) : near;
+    const double entering = input_cycles() / batches + 0.77 * input_bytes * near;
+    const double multiplying = weighing_cycles(near) + batch_cycles(near, weight_byte, near);
+    cycles = conv.groups * batches *
+             (elapsed(entering, blocks_per_batch * ins.count, workers) +
+              elapsed(multiplying, panels.count, workers));
   }
 
   bool run(const Buffers& buffers, const Launch& launch) const {
     std::atomic<bool> finite = true;
-    sharing == Sharing::by_tiles ? share_weights(buffers, launch, finite)
-                                 : share_tiles(buffers, launch, finite);
+    for (Index round = 0; round < conv.groups * batches; ++round) {
+      const Index group = round / batches;
+      const Batch tiles = batch(round % batches);
+      if (tiles.rows == 0) continue;
+      share_out(buffers, launch, ins.count * tiles.blocks.size(),
+                [&](Index task, const Worker& worker) {
+                  transform_block(worker, tiles, group, {0, ins.count}, task, at(inputs, worker));
+                });
+      share_out(buffers, launch, panels.count, [&](Index panel, const Worker& worker) {
+        const auto slab_weights = [&](Index slab) -> const float* {
+          const Index number = (group * panels.count + panel) * slabs() + slab;
+          if (frozen) return packed_weights(buffers) + number * weights_size();
+          transform_weights(worker, whole(group, panel, slab), at(weights, worker));
+          return at(weights, worker);
+        };
+        for (const TiledBlock& block : tiles.blocks) {
+          anticipate_outputs(worker, block, output_channels(group, panel));
+        }
+        worker.later.spread_over(live_share * tiles.rows * points * tile.pieces() *
+                                 conv.in_channels * vectors(panel));
+        if (!compute_panel(worker, tiles, group, panel, at(inputs, worker), slab_weights,
+                           at(outputs, worker))) {
+          finite = false;
+        }
+      });
+    }
+    return finite;
+  }
+};
+
+// Everything in the domain is shared, so nothing is done twice however many workers there are. A
+// stage transforms some input channels of a batch and of the weights, and then each task multiplies
+// at one point for one panel. With a single stage, the weights serve all batches.
+struct ByPoints : Forward {
+  ByPoints(const Conv& problem, const Settings& settings, const Schedule& schedule)
+      : Forward(problem, settings, schedule),
+        stages(ins.count, std::min(schedule.stage_chunks, ins.count), 1),
+        stage_slabs(stages.width * tile.pieces()) {
+    const int workers = workspace.workers();
+    const Index stage_weights = panels.count * stage_slabs * weights_size();
+    weights = workspace.shared<float>(frozen ? 0 : stage_weights);
+    inputs = workspace.shared<float>(stage_slabs * slab_size());
+    outputs = workspace.shared<float>(panels.count * outputs_size());
+    splits = std::clamp<Index>(ceil_div(3 * workers, points * panels.count), 1,
+                               ceil_div(capacity, 4 * kProductRows));
+
+    const double all_outputs = panels.count * output_bytes;
+    const double byte =
+        shared_byte_cycles((input_bytes / stages.count + all_outputs + 4.0 * stage_weights) / 2);
+    const double weight_byte =
+        frozen ? std::max(byte, byte_cycles(4.0 * group_weights_size())) : byte;
+    const double weighings = stages.count > 1 ? batches : 1;
+    const double entering =
+        (input_cycles() + weighings * weighing_cycles(byte)) / batches + 0.77 * input_bytes * byte;
+    const double multiplying = batch_product_cycles(splits) +
+                               0.31 * 4 * group_weights_size() * weight_byte +
+                               0.31 * (input_bytes + stages.count * all_outputs) * byte;
+    const double leaving = output_cycles() / batches + all_outputs * byte;
+    const double entries = blocks_per_batch * stages.width +
+                           (frozen ? 0 : panels.count * weight_parts({0, stage_slabs}));
+    cycles = conv.groups * batches *
+             (stages.count *
+                  (elapsed(entering / stages.count, entries, workers) +
+                   elapsed(multiplying / stages.count, points * panels.count * splits, workers)) +
+              elapsed(leaving, blocks_per_batch * panels.count, workers));
+  }
+
+  bool run(const Buffers& buffers, const Launch& launch) const {
+    std::atomic<bool> finite = true;
+    for (Index group = 0; group < conv.groups; ++group) {
+      bool has_weights = frozen;
+      for (Index number = 0; number < batches; ++number) {
+        const Batch tiles = batch(number);
+        if (tiles.rows == 0) continue;
+        for (Index stage = 0; stage < stages.count; ++stage) {
+          enter(buffers, launch, tiles, group, stages[stage], !has_weights);
+          multiply_stage(buffers, launch, tiles, group, slabs_of(stages[stage]));
+        }
+        has_weights |= stages.count == 1;
+        if (!leave(buffers, launch, tiles, group)) finite = false;
+      }
+    }
     return finite;
   }
 
- private:
-  void share_weights(const Buffers& buffers, const Launch& launch,
-                     std::atomic<bool>& finite) const {
-    const int workers = workspace.workers();
-    float* const weights = workspace.at(weights_, launch);
-    for_each_task(launch, workers, conv.groups * panels.count * slabs(),
-                  [&](Index part, int index) {
-                    Lookahead nothing;
-                    transform_weights({buffers, launch, index, nothing},
-                                      part / slabs() / panels.count, part / slabs() % panels.count,
-                                      part % slabs(), weights + part * weights_size());
-                  });
-    for_each_task(launch, workers, conv.groups * batches(), [&](Index task, int index) {
-      Lookahead later = new_lookahead(launch, index);
-      const Worker worker{buffers, launch, index, later};
-      const Index group = task / batches();
-      const Batch tiles = batch(task % batches());
-      if (tiles.rows == 0) return;
-      anticipate_outputs(worker, tiles.blocks,
-                         shifted({0, conv.out_channels}, group * conv.out_channels));
-      anticipate_batch(worker, group, task % batches() + 1);
-      later.spread_over(tiles.rows * tile_work());
-      for (Index chunk = 0; chunk < ins.count; ++chunk) {
-        for (const TiledBlock& block : tiles.blocks)
-          transform_inputs(worker, block, group, chunk, at(inputs_, worker));
+  Range slabs_of(Range chunks) const {
+    return {chunks.begin * tile.pieces(), chunks.end * tile.pieces()};
+  }
+
+  void enter(const Buffers& buffers, const Launch& launch, const Batch& tiles, Index group,
+             Range chunks, bool with_weights) const {
+    const Range some = slabs_of(chunks);
+    const Index parts = weight_parts(some), blocks = chunks.size() * tiles.blocks.size();
+    share_out(buffers, launch, blocks + (with_weights ? panels.count * parts : 0),
+              [&](Index task, const Worker& worker) {
+                if (task < blocks) {
+                  return transform_block(worker, tiles, group, chunks, task, at(inputs, worker));
+                }
+                const Index panel = (task - blocks) / parts;
+                const WeightPart part = weight_part(group, panel, some, (task - blocks) % parts);
+                const Index place = panel * stage_slabs + part.slab - some.begin;
+                transform_weights(worker, part, at(weights, worker) + place * weights_size());
+              });
+  }
+
+  void multiply_stage(const Buffers& buffers, const Launch& launch, const Batch& tiles, Index group,
+                      Range some) const {
+    const float* const first_weights =
+        frozen
+            ? packed_weights(buffers) + group * group_weights_size() + some.begin * weights_size()
+            : workspace.at(weights, launch);
+    const Index panel_weights = (frozen ? slabs() : stage_slabs) * weights_size();
+    // The tasks of a point are neighbours, and read the same inputs.
+    const Index tasks = points * splits * panels.count;
+    const auto rows_of = [&](Index task) {
+      const Range all = tiles.rows_at(task / panels.count / splits);
+      const Index width = round_up(ceil_div(all.size(), splits), kProductRows);
+      return shifted(Chunks::part(task / panels.count % splits, width, all.size()), all.begin);
+    };
+    const auto operands = [&](Index task, Index slab) {
+      const Index point = task / panels.count / splits, panel = task % panels.count;
+      return Operands{
+          workspace.at(inputs, launch) + slab * slab_size() + point * input_point,
+          first_weights + panel * panel_weights + slab * weights_size() + point * weight_point, 0,
+          slab_channels(some.begin + slab).size() * panels.width};
+    };
+    share_out(buffers, launch, tasks, [&](Index task, const Worker& worker) {
+      const Index point = task / panels.count / splits, panel = task % panels.count;
+      float* const sums = at(outputs, worker) + panel * outputs_size() + point * output_point;
+      if (some.begin == 0 && task / panels.count % splits == 0) {
+        zero_other_rows(tiles, tiles.rows_at(point), sums);
       }
-      for (Index panel = 0; panel < panels.count; ++panel) {
-        const Index first = (group * panels.count + panel) * slabs();
-        const auto slab_weights = [&](Index slab) {
-          return weights + (first + slab) * weights_size();
-        };
-        if (!compute(worker, tiles.blocks, group, panel, slab_weights)) finite = false;
+      for (Index slab = 0; slab < some.size(); ++slab) {
+        const bool last = slab + 1 == some.size();
+        const Index following = std::min(task + last, tasks - 1);
+        const Operands own = operands(task, slab);
+        Operands next = operands(following, last ? 0 : slab + 1);
+        if (const Range rows = rows_of(following); following % panels.count == 0 && !rows.empty()) {
+          next.a += rows.begin * input_pitch;
+          next.a_floats = rows.size() * input_pitch;
+        }
+        multiply_rows(worker, rows_of(task), panel, some.begin + slab, own.a, own.b, sums, next);
       }
     });
   }
 
-  void share_tiles(const Buffers& buffers, const Launch& launch, std::atomic<bool>& finite) const {
-    const int workers = workspace.workers();
-    for (Index round = 0; round < conv.groups * batches(); ++round) {
-      const Index group = round / batches();
-      const Batch tiles = batch(round % batches());
-      const auto blocks = static_cast<Index>(tiles.blocks.size());
-      transform_shared(launch, buffers, tiles, group, workspace.at(inputs_, launch), nullptr);
-      const Index splits = std::min(splits_, blocks);
-      for_each_task(launch, workers, panels.count * splits, [&](Index task, int index) {
-        Lookahead later = new_lookahead(launch, index);
-        const Worker worker{buffers, launch, index, later};
-        const Index panel = task / splits, split = task % splits;
-        const auto slab_weights = [&](Index slab) {
-          transform_weights(worker, group, panel, slab, at(weights_, worker));
-          return at(weights_, worker);
-        };
-        const TiledBlock* all = tiles.blocks.data();
-        const std::span mine(all + blocks * split / splits, all + blocks * (split + 1) / splits);
-        anticipate_outputs(worker, mine, shifted(panels[panel], group * conv.out_channels));
-        later.spread_over(tiles.rows / splits * points * tile.pieces() * conv.in_channels *
-                          vectors(panel));
-        if (!compute(worker, mine, group, panel, slab_weights)) finite = false;
-      });
-    }
-  }
-
-  void anticipate_outputs(const Worker& worker, std::span<const TiledBlock> blocks,
-                          Range channels) const {
-    for (const TiledBlock& tiled : blocks)
-      OutputWriter<float>(kernels, conv, worker.buffers, tiled.block, nullptr)
-          .anticipate(worker.later, channels);
-  }
-
-  // One panel of some neighbouring blocks, from their transformed inputs.
-  template <class SlabWeights>
-  bool compute(const Worker& worker, std::span<const TiledBlock> blocks, Index group, Index panel,
-               const SlabWeights& slab_weights) const {
-    const Index first = blocks.front().first_row;
-    const Index rows = blocks.back().first_row + blocks.back().tiles.size() - first;
-    float* const outputs = at(outputs_, worker);
-    for (Index slab = 0; slab < slabs(); ++slab) {
-      const float* const weights = slab_weights(slab);
-      const float* const inputs = at(inputs_, worker) + slab * points * input_point;
-      const Segment segment{0, 0, slab_channels(slab).size()};
-      multiply_points(worker,
-                      {.a = inputs + first * input_pitch,
-                       .b = weights,
-                       .c = outputs + first * panels.width,
-                       .rows = rows,
-                       .vectors = vectors(panel),
-                       .a_row = input_pitch,
-                       .a_step = 1,
-                       .b_step = panels.width,
-                       .c_row = panels.width,
-                       .segments = &segment,
-                       .segment_count = 1,
-                       .accumulate = slab > 0},
-                      {input_point, weight_point, output_point,
-                       far_inputs_ ? rows * input_pitch : 0, segment.depth * panels.width});
-    }
-    bool finite = true;
-    for (const TiledBlock& block : blocks)
-      finite &= write_outputs(worker, block, group, panel, outputs);
+  bool leave(const Buffers& buffers, const Launch& launch, const Batch& tiles, Index group) const {
+    std::atomic<bool> finite = true;
+    const Index blocks = tiles.blocks.size();
+    share_out(buffers, launch, panels.count * blocks, [&](Index task, const Worker& worker) {
+      const Index panel = task / blocks;
+      const TiledBlock& block = tiles.blocks[task % blocks];
+      anticipate_outputs(worker, block, output_channels(group, panel));
+      worker.later.spread_over(block.rows() * transform_work(panels[panel].size()));
+      if (!write_outputs(worker, tiles, block, group, panel,
+                         at(outputs, worker) + panel * outputs_size())) {
+        finite = false;
+      }
+    });
     return finite;
   }
 
-  bool far_inputs_;
-  Index splits_;  // of a shared batch, when there are more workers than panels
-  Slot<float> weights_, inputs_, outputs_;
+  Chunks stages;  // of chunks
+  Index stage_slabs;
+  Index splits;  // of a point's rows, when points and panels are too few for the workers
 };
+
+template <class Pass>
+Candidate plan(const Conv& conv, const Settings& settings, const Schedule& schedule) {
+  const auto pass = std::make_shared<const Pass>(conv, settings, schedule);
+  Candidate candidate{pass->cycles, pass->workspace.bytes(), std::bind_front(&Pass::run, pass)};
+  if (!schedule.frozen) return candidate;
+  candidate.packing = {conv.groups * pass->group_weights_size() * sizeof(float),
+                       "winograd " + pass->tile.name() + " " + std::to_string(pass->ins.width) +
+                           "x" + std::to_string(pass->panels.width),
+                       [pass](const Buffers& buffers, const Launch& launch) {
+                         pass->transform_all_weights(buffers, launch,
+                                                     static_cast<float*>(buffers[kPackedWeight]));
+                       }};
+  return candidate;
+}
 
 }  // namespace
 
-Plan plan_forward(const Conv& conv, const Settings& settings, const Schedule& schedule,
-                  const Plan& fallback) {
-  return with_fallback(Forward(conv, settings, schedule), fallback);
+Candidate plan_forward(const Conv& conv, const Settings& settings, const Schedule& schedule) {
+  return (schedule.sharing == Sharing::by_tiles      ? plan<ByTiles>
+          : schedule.sharing == Sharing::by_channels ? plan<ByChannels>
+                                                     : plan<ByPoints>)(conv, settings, schedule);
 }
 
 }  // namespace dilconv::cpu::winograd

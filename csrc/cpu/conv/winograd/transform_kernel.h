@@ -2,7 +2,7 @@
 //
 // A line's values are all loaded before any is stored, so a transform may run in place. Points +a
 // and -a share their even and odd sums, and terms with a zero coefficient are never formed, which
-// keeps F(2,3) exactly causal.
+// keeps F(2,2) and F(2,3) exactly causal.
 #pragma once
 
 #include "cpu/simd/convert.h"
@@ -78,6 +78,7 @@ DILCONV_INLINE bool transform_lines(const LineTransform lines,
                                     std::integer_sequence<int, Result...>) {
   constexpr bool kLeaves = Kind >= winograd::kToWeight;
   constexpr int kSources = kLeaves ? Count : Length;
+  [[maybe_unused]] constexpr int kPaired = 2 * winograd::points(Count).pair_count();
   Floats probe{};
   for (Index i = 0; i < lines.lines[0]; ++i) {
     for (Index j = 0; j < lines.lines[1]; ++j) {
@@ -97,7 +98,7 @@ DILCONV_INLINE bool transform_lines(const LineTransform lines,
         }
         if constexpr (kLeaves) {
           DILCONV_UNROLL
-          for (int p = 0; p + 2 < Count; p += 2) {
+          for (int p = 0; p < kPaired; p += 2) {
             const Floats plus = line[p], minus = line[p + 1];
             line[p] = plus + minus;
             line[p + 1] = plus - minus;

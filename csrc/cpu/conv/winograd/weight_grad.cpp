@@ -1,9 +1,10 @@
 // The Winograd weight gradient: transformed inputs times transformed output gradients, summed
-// over tiles in the Winograd domain and transformed back once.
+// over tiles in the Winograd domain and then transformed back.
 //
-// Sharing weights, each task sums its batches into a whole gradient of its own. Sharing tiles, a
-// large batch is transformed first and each task takes one slab and panel of the gradient.
+// The gradient falls into pieces of one slab and one panel. Rounding in the domain is amplified on
+// the way out, so a long sum leaves it after every span of batches, and is added up as taps.
 #include <atomic>
+#include <numeric>
 
 #include "cpu/conv/split_sums.h"
 #include "cpu/conv/winograd/domain.h"
@@ -11,151 +12,308 @@
 namespace dilconv::cpu::winograd {
 namespace {
 
-class WeightGrad : public Domain {
- public:
-  WeightGrad(const Conv& problem, const Settings& settings, const Schedule& schedule)
-      : Domain(problem, settings, schedule) {
-    const int workers = workspace.workers();
-    const Index pieces = panels.count * slabs();
-    const bool shares_weights = sharing == Sharing::by_tiles;
-    const double rows = tile_count / batches(), stages = std::ceil(rows / kSlabDepth);
-    if (shares_weights) {
-      inputs_ = workspace.per_worker<float>(inputs_size());
-      grads_ = workspace.per_worker<float>(outputs_size());
-      sums_ =
-          SplitSums<float>({conv.groups, batches(), pieces, weights_size(), 4 * stages}, workspace);
-    } else {
-      inputs_ = workspace.shared<float>(inputs_size());
-      grads_ = workspace.shared<float>(panels.count * outputs_size());
-      weights_ = workspace.per_worker<float>(weights_size());
-      totals_ = workspace.shared<float>(batches() > 1 ? pieces * slab_taps_size() : 0);
+constexpr double kMostAdditions = 128;  // to one sum in the domain
+
+struct WeightGrad : Domain {
+  using Domain::Domain;
+
+  // A piece's product at one point, for some of the slab's channels. The pointers are that point's.
+  void multiply_point(const Worker& worker, Range rows, Index panel, Range channels,
+                      const Operands& own, float* sums, bool accumulate,
+                      const Operands& next) const {
+    if (channels.empty()) return;
+    multiply(worker,
+             {.a = own.a + rows.begin * input_pitch + channels.begin,
+              .b = own.b + rows.begin * panels.width,
+              .c = sums + channels.begin * panels.width,
+              .rows = channels.size(),
+              .vectors = vectors(panel),
+              .a_row = 1,
+              .a_step = input_pitch,
+              .b_step = panels.width,
+              .c_row = panels.width,
+              .accumulate = accumulate},
+             rows.size(), next);
+  }
+
+  Operands operands(const Batch& tiles, const float* slab_inputs, const float* panel_grads,
+                    Index point) const {
+    return {slab_inputs + point * input_point, panel_grads + point * output_point,
+            tiles.rows * input_pitch, tiles.rows * panels.width};
+  }
+
+  void multiply_piece(const Worker& worker, const Batch& tiles, Index panel, Index slab,
+                      const float* panel_grads, float* sums, bool accumulate) const {
+    const float* const slab_inputs = at(inputs, worker) + slab * slab_size();
+    const Range channels{0, slab_channels(slab).size()};
+    for (Index p = 0; p < points; ++p) {
+      multiply_point(worker, tiles.rows_at(p), panel, channels,
+                     operands(tiles, slab_inputs, panel_grads, p), sums + p * weight_point,
+                     accumulate, operands(tiles, slab_inputs, panel_grads, p + 1));
     }
-
-    const double fill = 4 * rows / capacity;
-    const double input_bytes = fill * inputs_size(), grad_bytes = fill * outputs_size();
-    const double weight_bytes = 4.0 * pieces * weights_size();
-    const double near =
-        cycles_per_byte(conv.caches, shares_weights ? input_bytes + grad_bytes + weight_bytes / 2
-                                                    : 4.0 * weights_size());
-    const double far =
-        cycles_per_byte(conv.caches, shares_weights ? workers * (input_bytes + weight_bytes)
-                                                    : input_bytes + panels.count * grad_bytes);
-    const double tiles = shares_weights ? near : far;
-    const double products =
-        pieces * points * stages *
-        product_cycles(kernels, static_cast<double>(conv.in_channels) / ins.count, panels.width,
-                       rows / stages, 1);
-    const double reads = 0.14 * panels.count * (input_bytes + slabs() * grad_bytes) * tiles +
-                         0.48 * weight_bytes * (shares_weights ? far : near);
-    const double entering = input_cycles() + output_cycles() +
-                            1.4 * batches() * (input_bytes + panels.count * grad_bytes) * tiles;
-    const double leaving = weight_transform_cycles() + weight_bytes * near;
-    const double groups = conv.groups;
-    cycles =
-        shares_weights
-            ? elapsed(groups * (entering + batches() * (products + reads)) * sums_.imbalance(),
-                      workers, workers) +
-                  elapsed(groups * (leaving + 1.5 * sums_.splits() * weight_bytes * (far + 0.02)),
-                          groups * pieces, workers)
-            : groups * batches() *
-                  (elapsed(entering / batches(), blocks_per_batch * (ins.count + panels.count),
-                           workers) +
-                   elapsed(products + reads + leaving, pieces, workers));
   }
 
-  bool run(const Buffers& buffers, const Launch& launch) const {
-    std::atomic<bool> finite = true;
-    sharing == Sharing::by_tiles ? share_weights(buffers, launch, finite)
-                                 : share_tiles(buffers, launch, finite);
-    return finite;
-  }
-
- private:
-  void share_weights(const Buffers& buffers, const Launch& launch,
-                     std::atomic<bool>& finite) const {
-    const auto add = [&](Index group, Index number, float* sums, int index) {
-      Lookahead later = new_lookahead(launch, index);
-      const Worker worker{buffers, launch, index, later};
-      const Batch tiles = batch(number);
-      if (tiles.rows == 0) return;
-      anticipate_batch(worker, group, number + 1);
-      later.spread_over(tiles.rows * tile_work());
-      float *const inputs = at(inputs_, worker), *const grads = at(grads_, worker);
-      for (Index chunk = 0; chunk < ins.count; ++chunk) {
-        for (const TiledBlock& block : tiles.blocks)
-          transform_inputs(worker, block, group, chunk, inputs);
-      }
-      for (Index panel = 0; panel < panels.count; ++panel) {
-        for (const TiledBlock& block : tiles.blocks)
-          transform_grads(worker, block, group, panel, grads);
-        for (Index slab = 0; slab < slabs(); ++slab, sums += weights_size()) {
-          multiply(worker, inputs, grads, tiles.rows, panel, slab, sums);
-        }
-      }
-    };
-    sums_.run(kernels, workspace, launch, add,
-              [&](Index group, Index piece, float* sums, int index) {
-                Lookahead nothing;
-                if (!write_weight_grad({buffers, launch, index, nothing}, group, piece / slabs(),
-                                       piece % slabs(), sums)) {
-                  finite = false;
+  // A whole batch on all workers, into shared `inputs` and `grads`.
+  void transform_together(const Buffers& buffers, const Launch& launch, const Batch& tiles,
+                          Index group) const {
+    const Index blocks = tiles.blocks.size();
+    share_out(buffers, launch, (ins.count + panels.count) * blocks,
+              [&](Index task, const Worker& worker) {
+                const Index block = task % blocks, chunk = task / blocks, panel = chunk - ins.count;
+                if (panel < 0) {
+                  anticipate_block(worker, tiles, block, kInput, input_channels(group, chunk));
+                  transform_inputs(worker, tiles, tiles.blocks[block], group, chunk,
+                                   at(inputs, worker) + chunk * tile.pieces() * slab_size());
+                } else {
+                  anticipate_block(worker, tiles, block, kOutput, output_channels(group, panel));
+                  transform_grads(worker, tiles, tiles.blocks[block], group, panel,
+                                  at(grads, worker) + panel * outputs_size());
                 }
               });
   }
 
-  void share_tiles(const Buffers& buffers, const Launch& launch, std::atomic<bool>& finite) const {
+  // For the schedules in which a piece has one owner: the end of one of the `spans`.
+  bool leave(const Worker& worker, const WeightPart& part, const float* sums, Index span) const {
+    if (part.inputs.empty()) return true;
+    float* const piece_totals =
+        spans > 1 ? at(totals, worker) + (part.panel * slabs() + part.slab) * slab_taps_size()
+                  : nullptr;
+    if (piece_totals && span == 0) {
+      kernels.zero(piece_totals + part.inputs.begin * channel_taps_size(), 1, 0,
+                   part.inputs.size() * channel_taps_size());
+    }
+    return write_weight_grad(worker, part, sums, piece_totals, span + 1 == spans);
+  }
+
+  void share_operands() {
+    inputs = workspace.shared<float>(slabs() * slab_size());
+    grads = workspace.shared<float>(panels.count * outputs_size());
+    totals = workspace.shared<float>(spans > 1 ? pieces * slab_taps_size() : 0);
+  }
+  Range batches_of(Index span) const {
+    return {batches * span / spans, batches * (span + 1) / spans};
+  }
+
+  // Estimates, for one batch: its products with each slab's channels in `splits` parts, and its
+  // transforms.
+  double batch_product_cycles(double splits = 1) const {
+    return pieces * points * stages * splits *
+           product_cycles(kernels, conv.in_channels / splits / ins.count, panels.width,
+                          live_share * tile_count / batches / stages, 1);
+  }
+  double entering_cycles(double byte) const {
+    return (input_cycles() + output_cycles()) / batches +
+           1.4 * (input_bytes + panels.count * grad_bytes) * byte;
+  }
+  double reading_cycles(double tile_byte, double sum_byte) const {
+    return 0.14 * panels.count * (input_bytes + slabs() * grad_bytes) * tile_byte +
+           0.48 * sum_bytes * sum_byte;
+  }
+
+  Index pieces = panels.count * slabs();
+  // The calls that a batch's sum is cut into.
+  double stages = std::ceil(tile_count / batches / kSlabDepth);
+  Index spans = std::min<double>(batches, std::ceil(batches* stages / kMostAdditions));
+  // Of an average batch: all its inputs, and one panel of its gradients.
+  double input_bytes = filled_bytes(slabs() * slab_size());
+  double grad_bytes = filled_bytes(outputs_size());
+  double sum_bytes = 4.0 * pieces * weights_size();
+  Slot<float> inputs, grads, sums, totals;
+};
+
+// Each task sums a span of batches into a whole gradient of its own.
+struct ByTiles : WeightGrad {
+  ByTiles(const Conv& problem, const Settings& settings, const Schedule& schedule)
+      : WeightGrad(problem, settings, schedule) {
     const int workers = workspace.workers();
-    float *const inputs = workspace.at(inputs_, launch), *const grads =
-                                                             workspace.at(grads_, launch);
-    for (Index round = 0; round < conv.groups * batches(); ++round) {
-      const Index group = round / batches(), number = round % batches();
-      const Batch tiles = batch(number);
-      transform_shared(launch, buffers, tiles, group, inputs, grads);
-      for_each_task(launch, workers, panels.count * slabs(), [&](Index task, int index) {
-        Lookahead nothing;
-        const Worker worker{buffers, launch, index, nothing};
-        const Index slab = task / panels.count, panel = task % panels.count;
-        float* const sums = at(weights_, worker);
-        multiply(worker, inputs, grads + panel * outputs_size(), tiles.rows, panel, slab, sums);
-        float* const totals =
-            batches() > 1 ? at(totals_, worker) + task * slab_taps_size() : nullptr;
-        if (totals && number == 0) kernels.zero(totals, 1, 0, slab_taps_size());
-        if (!write_weight_grad(worker, group, panel, slab, sums, totals, number + 1 == batches())) {
+    inputs = workspace.per_worker<float>(slabs() * slab_size());
+    grads = workspace.per_worker<float>(outputs_size());
+    sums = workspace.per_worker<float>(pieces * weights_size());
+    spans = std::min(batches, round_up(spans, workers / std::gcd<Index>(workers, conv.groups)));
+    taps = SplitSums<float>({conv.groups, spans, pieces, slab_taps_size(), 1}, workspace);
+
+    const double near = byte_cycles(input_bytes + grad_bytes + sum_bytes / 2);
+    // The last cache has a share for each core.
+    const double far = byte_cycles(std::min(workers, 2) * (input_bytes + sum_bytes));
+    const double taps_bytes = 4.0 * pieces * slab_taps_size(), groups = conv.groups;
+    const double longest =
+        ceil_div(batches, spans) *
+        (entering_cycles(near) + batch_product_cycles() + reading_cycles(near, far));
+    const double leaving = weight_transform_cycles() + (sum_bytes + taps_bytes) * (far + 0.02);
+    const double adding =
+        taps.splits() * taps_bytes * (shared_byte_cycles(taps.splits() * taps_bytes) + 0.02);
+    cycles = elapsed(groups * spans * (longest + leaving) * taps.imbalance(), workers, workers) +
+             elapsed(groups * adding, workers, workers);
+  }
+
+  bool run(const Buffers& buffers, const Launch& launch) const {
+    std::atomic<bool> finite = true;
+    const auto add_span = [&](Index group, Index span, float* span_totals, int index) {
+      Lookahead later = new_lookahead(launch, index);
+      const Worker worker{buffers, launch, index, later};
+      const Range numbers = batches_of(span);
+      for (Index number = numbers.begin; number < numbers.end; ++number) {
+        add_batch(worker, group, number, number > numbers.begin);
+      }
+      for (Index piece = 0; piece < pieces; ++piece) {
+        if (!write_weight_grad(worker, whole(group, piece / slabs(), piece % slabs()),
+                               at(sums, worker) + piece * weights_size(),
+                               span_totals + piece * slab_taps_size(), false)) {
           finite = false;
         }
-      });
+      }
+    };
+    taps.run(kernels, workspace, launch, add_span, [&](Index group, Index piece, float* all, int) {
+      store_weight_grad(buffers, whole(group, piece / slabs(), piece % slabs()), all);
+    });
+    return finite;
+  }
+
+  void add_batch(const Worker& worker, Index group, Index number, bool accumulate) const {
+    const Batch tiles = batch(number);
+    worker.later.clear();
+    anticipate_batch(worker, group, number + 1);
+    worker.later.spread_over(tiles.rows * tile_work());
+    for (Index chunk = 0; chunk < ins.count; ++chunk) {
+      for (const TiledBlock& block : tiles.blocks) {
+        transform_inputs(worker, tiles, block, group, chunk,
+                         at(inputs, worker) + chunk * tile.pieces() * slab_size());
+      }
+    }
+    float* piece_sums = at(sums, worker);
+    for (Index panel = 0; panel < panels.count; ++panel) {
+      for (const TiledBlock& block : tiles.blocks) {
+        transform_grads(worker, tiles, block, group, panel, at(grads, worker));
+      }
+      for (Index slab = 0; slab < slabs(); ++slab, piece_sums += weights_size()) {
+        multiply_piece(worker, tiles, panel, slab, at(grads, worker), piece_sums, accumulate);
+      }
     }
   }
 
-  void multiply(const Worker& worker, const float* inputs, const float* grads, Index rows,
-                Index panel, Index slab, float* sums) const {
-    const Segment segment{0, 0, rows};
-    multiply_points(
-        worker,
-        {.a = inputs + slab * points * input_point,
-         .b = grads,
-         .c = sums,
-         .rows = slab_channels(slab).size(),
-         .vectors = vectors(panel),
-         .a_row = 1,
-         .a_step = input_pitch,
-         .b_step = panels.width,
-         .c_row = panels.width,
-         .segments = &segment,
-         .segment_count = 1,
-         .accumulate = sharing == Sharing::by_tiles},
-        {input_point, output_point, weight_point, rows * input_pitch, rows * panels.width});
+  SplitSums<float> taps;
+};
+
+// A large batch is transformed first, and each task takes one piece in and out of the domain. So a
+// large gradient never crosses memory in its transformed size.
+struct ByChannels : WeightGrad {
+  ByChannels(const Conv& problem, const Settings& settings, const Schedule& schedule)
+      : WeightGrad(problem, settings, schedule) {
+    spans = batches;
+    share_operands();
+    sums = workspace.per_worker<float>(weights_size());
+
+    const int workers = workspace.workers();
+    const double near = byte_cycles(4.0 * weights_size());
+    const double far = shared_byte_cycles(input_bytes + panels.count * grad_bytes);
+    const double multiplying = batch_product_cycles() + reading_cycles(far, near) +
+                               weight_transform_cycles() + sum_bytes * near;
+    cycles =
+        conv.groups * batches *
+        (elapsed(entering_cycles(far), blocks_per_batch * (ins.count + panels.count), workers) +
+         elapsed(multiplying, pieces, workers));
   }
 
-  Slot<float> inputs_, grads_, weights_, totals_;
-  SplitSums<float> sums_;
+  bool run(const Buffers& buffers, const Launch& launch) const {
+    std::atomic<bool> finite = true;
+    for (Index round = 0; round < conv.groups * batches; ++round) {
+      const Index group = round / batches, number = round % batches;
+      const Batch tiles = batch(number);
+      transform_together(buffers, launch, tiles, group);
+      share_out(buffers, launch, pieces, [&](Index piece, const Worker& worker) {
+        const Index slab = piece / panels.count, panel = piece % panels.count;
+        multiply_piece(worker, tiles, panel, slab, at(grads, worker) + panel * outputs_size(),
+                       at(sums, worker), false);
+        if (!leave(worker, whole(group, panel, slab), at(sums, worker), number)) finite = false;
+      });
+    }
+    return finite;
+  }
 };
+
+// There is one gradient in the domain. A batch is transformed first, and each task adds to one
+// point of one piece, so no sum is held twice however many workers there are.
+struct ByPoints : WeightGrad {
+  ByPoints(const Conv& problem, const Settings& settings, const Schedule& schedule)
+      : WeightGrad(problem, settings, schedule) {
+    const int workers = workspace.workers();
+    share_operands();
+    sums = workspace.shared<float>(pieces * weights_size());
+    const Index depth = ins[0].size();
+    splits =
+        Chunks(depth, ceil_div(depth, ceil_div(3 * workers, points * pieces)), 2 * kProductRows);
+
+    const double tile_bytes = input_bytes + panels.count * grad_bytes;
+    const double byte = shared_byte_cycles((tile_bytes + sum_bytes) / 2);
+    const double multiplying = batch_product_cycles(splits.count) +
+                               (0.31 * splits.count * tile_bytes + 0.48 * sum_bytes) * byte;
+    const double leaving = weight_transform_cycles() + sum_bytes * byte;
+    cycles = conv.groups *
+             (batches * (elapsed(entering_cycles(byte),
+                                 blocks_per_batch * (ins.count + panels.count), workers) +
+                         elapsed(multiplying, points * pieces * splits.count, workers)) +
+              spans * elapsed(leaving, panels.count * weight_parts({0, slabs()}), workers));
+  }
+
+  bool run(const Buffers& buffers, const Launch& launch) const {
+    std::atomic<bool> finite = true;
+    const Index parts = weight_parts({0, slabs()});
+    for (Index round = 0; round < conv.groups * spans; ++round) {
+      const Index group = round / spans, span = round % spans;
+      const Range numbers = batches_of(span);
+      for (Index number = numbers.begin; number < numbers.end; ++number) {
+        const Batch tiles = batch(number);
+        transform_together(buffers, launch, tiles, group);
+        add_batch(buffers, launch, tiles, number > numbers.begin);
+      }
+      share_out(buffers, launch, panels.count * parts, [&](Index task, const Worker& worker) {
+        const WeightPart part = weight_part(group, task / parts, {0, slabs()}, task % parts);
+        const Index piece = part.panel * slabs() + part.slab;
+        if (!leave(worker, part, at(sums, worker) + piece * weights_size(), span)) finite = false;
+      });
+    }
+    return finite;
+  }
+
+  // The tasks of a point are neighbours, and read the same operands.
+  void add_batch(const Buffers& buffers, const Launch& launch, const Batch& tiles,
+                 bool accumulate) const {
+    const auto operands_of = [&](Index task) {
+      const Index product = task / splits.count, piece = product % pieces;
+      return operands(tiles, workspace.at(inputs, launch) + piece % slabs() * slab_size(),
+                      workspace.at(grads, launch) + piece / slabs() * outputs_size(),
+                      product / pieces);
+    };
+    share_out(
+        buffers, launch, points * pieces * splits.count, [&](Index task, const Worker& worker) {
+          const Index point = task / splits.count / pieces, piece = task / splits.count % pieces;
+          const Range channels = Chunks::part(task % splits.count, splits.width,
+                                              slab_channels(piece % slabs()).size());
+          const Operands own = operands_of(task);
+          Operands next = operands_of(task + 1);
+          if (next.a == own.a) next.a_floats = 0;
+          if (next.b == own.b) next.b_floats = 0;
+          multiply_point(worker, tiles.rows_at(point), piece / slabs(), channels, own,
+                         at(sums, worker) + piece * weights_size() + point * weight_point,
+                         accumulate, next);
+        });
+  }
+
+  Chunks splits;  // of a slab's channels, when points and pieces are too few for the workers
+};
+
+template <class Pass>
+Candidate plan(const Conv& conv, const Settings& settings, const Schedule& schedule) {
+  const auto pass = std::make_shared<const Pass>(conv, settings, schedule);
+  return {pass->cycles, pass->workspace.bytes(), std::bind_front(&Pass::run, pass)};
+}
 
 }  // namespace
 
-Plan plan_weight_grad(const Conv& conv, const Settings& settings, const Schedule& schedule,
-                      const Plan& fallback) {
-  return with_fallback(WeightGrad(conv, settings, schedule), fallback);
+Candidate plan_weight_grad(const Conv& conv, const Settings& settings, const Schedule& schedule) {
+  return (schedule.sharing == Sharing::by_tiles      ? plan<ByTiles>
+          : schedule.sharing == Sharing::by_channels ? plan<ByChannels>
+                                                     : plan<ByPoints>)(conv, settings, schedule);
 }
 
 }  // namespace dilconv::cpu::winograd
