@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import dilconv
 from benchmarks import (
     cost_model,
     gpu,
@@ -50,6 +51,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "memory": scaling.memory,
     "size": scaling.size,
     "tiny": overhead.tiny,
+    "vendor-route": overhead.vendor_route,
     "import": overhead.import_time,
     "threads": scaling.threads,
     "models": models.models,
@@ -174,7 +176,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         start = time.perf_counter()
         args.layers = args.layers_of[name]
         args.whole_table = args.layers == tables.read_table(tables.DILATED)
-        result = SUITES[name](args)
+        with dilconv.options.override(vendor=False):
+            result = SUITES[name](args)
         if args.smoke or args.layer or args.family:
             result.notes.append("The summary covers the chosen layers only.")
         print(f"\n{result.render()}\n\n{name} took {time.perf_counter() - start:.0f} s", flush=True)

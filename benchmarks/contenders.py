@@ -29,6 +29,8 @@ def timed(
 
 def with_options(call: Call, **options: Any) -> Call:
     """Our kernels alone, unless `options` says otherwise."""
+    if not options and not dilconv.options.vendor:
+        return call  # setting options takes as long as a small layer
 
     def wrapped() -> object:
         with dilconv.options._override_state(**{"vendor": False, **options}):
@@ -64,7 +66,8 @@ def stock(layer: Layer, tensors: Tensors, name: str) -> Call:
 
 def ours(layer: Layer, tensors: Tensors, name: str, **options: Any) -> Call:
     with dilconv.options.override(vendor=False):
-        return with_options(pass_call(dilconv.functional, layer, tensors, name), **options)
+        call = pass_call(dilconv.functional, layer, tensors, name)
+    return with_options(call, **options)
 
 
 def algorithms(call: Call) -> str:

@@ -74,6 +74,43 @@ def tiny(args: argparse.Namespace) -> Result:
     return result
 
 
+def _routed_row(stock: nn.Module, step: bool, args: argparse.Namespace) -> Row:
+    input = torch.randn(2, 8, 16, 16, requires_grad=step)
+    grad = torch.ones_like(stock(input))
+
+    def call(module: nn.Module) -> contenders.Call:
+        return lambda: module(input).backward(grad) if step else module(input)
+
+    calls = {"torch": call(stock), "ours": call(dilconv.convert(copy.deepcopy(stock)))}
+    with (
+        torch.set_grad_enabled(step),
+        dilconv.options._override_state(vendor=True, vendor_first=True),
+    ):
+        times = contenders.timed(calls, args)
+    return {
+        "layer": str(stock),
+        "pass": "step" if step else "forward",
+        **{side: seconds * 1e6 for side, seconds in times.items()},
+        "cost": times["ours"] / times["torch"],
+    }
+
+
+def vendor_route(args: argparse.Namespace) -> Result:
+    """the host time of layers that go to PyTorch's kernels, on CPU tensors routed as CUDA's are"""
+    layers = [
+        nn.Conv2d(8, 8, 3, padding=2, dilation=2),
+        nn.Conv2d(8, 8, 3, padding=1, groups=8),
+        nn.ConvTranspose2d(8, 8, 2, 2),
+        nn.MaxPool2d(3, 2, 1),
+        nn.AvgPool2d(2),
+    ]
+    rows = [_routed_row(layer, step, args) for step in (False, True) for layer in layers]
+    notes = ["Times are microseconds, on 2x8x16x16. `cost` is our time over the stock layer's."]
+    result = Result("The vendor route", rows, notes=notes)
+    result.target("cost, highest", max, result.column("cost"), 1.2, at_most=True)
+    return result
+
+
 def import_time(args: argparse.Namespace) -> Result:
     """the time that `import dilconv` adds to `import torch`"""
     command, folder = [sys.executable, "-c", TIMED_IMPORT], Path(dilconv.__file__).parents[1]

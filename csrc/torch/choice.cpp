@@ -151,11 +151,8 @@ Conditions::Conditions(Device device) : options(current_options()), device(devic
   if (device.is_cpu() && !options->autotune.value_or(false)) return;
   const TorchFlags flags = host().flags();
   tf32 = device.is_cuda() && flags.tf32;
-  autotune = options->autotune.value_or(device.is_cuda() && flags.benchmark);
-  const Backend* backend = backend_for(device);
-  if (flags.deterministic || (autotune && backend && backend->is_capturing(device))) {
-    autotune = false;
-  }
+  autotune =
+      options->autotune.value_or(device.is_cuda() && flags.benchmark) && !flags.deterministic;
 }
 
 Choice choose(const Work& work, const Conditions& conditions, const Backend* backend,

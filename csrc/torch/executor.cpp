@@ -78,6 +78,9 @@ std::shared_ptr<const Job> job_for(const Op& op, const Values& values,
     if (found != remembered.by_key.end()) return found->second;
   }
   const auto job = std::make_shared<const Job>(op, values, conditions);
+  // During graph capture the rules stand in for an autotuner that cannot run.
+  const Backend* backend = backend_for(conditions.device);
+  if (conditions.autotune && backend && backend->is_capturing(conditions.device)) return job;
   std::shared_ptr<const Job> dropped;  // freed after the lock is
   const auto lock = lock_state();
   // If another thread was first, its choice stands, so that results repeat.

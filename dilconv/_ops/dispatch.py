@@ -106,10 +106,9 @@ def is_first_order() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether anything traces, transforms, casts or profiles the ops that run now."""
+    """In eager mode: whether anything traces, transforms, casts or profiles the ops that run."""
     return (
-        torch.compiler.is_compiling()
-        or forward_ad._current_level >= 0
+        forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0

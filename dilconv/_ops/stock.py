@@ -5,7 +5,7 @@ what torch's does and has torch's own backward. Each function returns None for a
 refuses or would answer differently. The op then takes it, and raises if it is bad.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,16 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dilconv._ops.descriptor import resolve_pads
-from dilconv._ops.layout import format_of, is_channels_last
+from dilconv._ops.layout import Sizes, format_of, is_channels_last
 from dilconv._runtime import planning
 from dilconv._runtime.options import options
 
-Sizes = Sequence[int]
-
 _PLAIN = Tensor, torch.nn.Parameter
 # By the number of pooled axes.
-_MAX_POOLS = {1: torch.max_pool1d, 2: torch.max_pool2d, 3: torch.max_pool3d}
-_AVERAGE_POOLS = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
+_MAX_POOLS: dict[int, Callable[..., Any]] = {
+    1: torch.max_pool1d,
+    2: torch.max_pool2d,
+    3: torch.max_pool3d,
+}
+_AVERAGE_POOLS: dict[int, Callable[..., Any]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
 
 
 def comes_first(input: Tensor, *, raced: bool = False) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dilconv._ops import stock
 from dilconv._ops.arguments import ArgumentError, per_axis, require_tensor
-from dilconv._ops.conv import activations, ops
+from dilconv._ops.conv import activations, eager, ops
 from dilconv._ops.descriptor import Padding, PerAxis, parse_geometry
 from dilconv._ops.dispatch import Op, call, overridable
 
@@ -23,9 +23,9 @@ def _convolve(
         return _convolve(op, ndims, input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
     if stock.comes_first(input, raced=True):
         result = stock.convolve(input, weight, bias, *geometry)
-        if result is not None:
-            return result
-    return call(op, input, weight, bias, *geometry)
+    else:
+        result = eager.convolve(input, weight, bias, eager.from_arguments, geometry)
+    return call(op, input, weight, bias, *geometry) if result is None else result
 
 
 @overridable

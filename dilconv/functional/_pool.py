@@ -51,7 +51,7 @@ def _autocast(ndims: int, input: Tensor) -> Tensor:
 def _max_pool(
     ndims: int, input: Tensor, window: tuple[Any, ...], ceil_mode: bool, return_indices: bool
 ) -> Any:
-    pool = *_arguments(ndims, input, *window), bool(ceil_mode)
+    pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode)
     input = input if return_indices else _autocast(ndims, input)
     if stock.comes_first(input):
         result = stock.max_pool(input, *pool, return_indices)
@@ -68,10 +68,10 @@ def _avg_pool(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    pool = *_arguments(ndims, input, *window), bool(ceil_mode), bool(count_include_pad)
+    pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode), bool(count_include_pad)
     if divisor_override is not None:
         divisor_override = integer("divisor_override", divisor_override)
-    args = _autocast(ndims, input), *pool, divisor_override
+    args: Any = _autocast(ndims, input), *pool, divisor_override
     result = stock.avg_pool(*args) if stock.comes_first(input) else None
     return call(ops.avg_pool, *args) if result is None else result
 

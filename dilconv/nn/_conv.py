@@ -114,8 +114,8 @@ class _Conv(_Geometry, _ConvNd):
         if self.padding_mode != "zeros":
             input, padding = self._padded(input, weight)
         stride, dilation, groups = self.stride, self.dilation, self.groups
-        spelling = self._ndims, stride, padding, dilation, groups, None
-        output = eager.convolve(input, weight, bias, spelling)
+        attributes = self._ndims, stride, padding, dilation, groups
+        output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
         if output is not None:
             return output
         return type(self)._function(input, weight, bias, stride, padding, dilation, groups)
@@ -175,8 +175,8 @@ class _ConvTranspose(_Geometry, _ConvTransposeNd):
         if output_size is not None:
             extra = output_padding_for(output_size, input, weight, stride, padding, dilation, extra)
         bias, groups, convolve = self.bias, self.groups, type(self)._function
-        spelling = self._ndims, stride, padding, dilation, groups, extra
-        output = eager.convolve(input, weight, bias, spelling)
+        attributes = self._ndims, stride, padding, dilation, groups, extra
+        output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
         if output is not None:
             return output
         if output_size is None or not torch.jit.is_tracing():

@@ -173,7 +173,8 @@ def test_vmap_fused(mapped, scale_shape, device):
 
 
 def test_only_the_gradients_asked_for_are_computed(device):
-    input, weight, bias = randn(device, (1, 2, 5), (2, 2, 3), 2)
+    """Unless the layer is so tiny that computing them all is quicker than asking."""
+    input, weight, bias = randn(device, (1, 16, 100), (16, 16, 3), 16)
     hidden = 2 * input
     for target, op in [
         (input, "input_grad"),

@@ -160,14 +160,6 @@ def test_errors_do_not_depend_on_the_route(compute):
     assert errors[0] == errors[1]
 
 
-def test_a_layer_computes_only_the_gradients_asked_for():
-    layer, input = dilconv.nn.Conv1d(16, 16, 3), torch.randn(1, 16, 600, requires_grad=True)
-    targets = {"input_grad": input, "weight_grad": layer.weight, "epilogue_grad": layer.bias}
-    for op, target in targets.items():
-        rows = dilconv.explain(torch.autograd.grad, layer(input).sum(), target)
-        assert [row.op for row in rows] == [op]
-
-
 @pytest.mark.parametrize("frozen", range(4))
 @pytest.mark.parametrize(
     "layer",

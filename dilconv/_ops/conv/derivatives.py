@@ -197,7 +197,7 @@ def _fused_backward(
     ctx: Any, saved: Tensors, wanted: Sequence[bool], grad: Any, kept_grad: Tensor | None
 ) -> Tensors:
     activated, input, weight, side, conv_scales, side_scales = saved
-    grads: list[Tensor | None] = [None] * 6
+    grads: list[Any] = [None] * 6
     kept_grad = kept_grad if ctx.kept else None
     unscaled = conv_scales is None and side_scales is None and ctx.conv_scale == 1
     if unscaled and kept_grad is None and grad is not None and is_one_call(grad):

@@ -1,10 +1,11 @@
-"""A layer's shortest way to its kernel, for plain CPU tensors when nothing is watching.
+"""A convolution's shortest way to its kernel, for plain CPU tensors when nothing is watching.
 
 A tiny layer's time is all in Python frames and argument lists, so this has as few as it can.
-Whatever it passes over goes through the functionals, to the same kernels.
+Whatever it passes over goes through `dispatch.call`, to the same kernels.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,14 +29,22 @@ class _Geometry(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(ndims: int, stride: Any, padding: Any, dilation: Any, groups: Any, extra: Any) -> Any:
-    arguments: tuple = parse_geometry(ndims, stride, padding, dilation, groups)
-    if extra is None:
-        return _Geometry(ops.geometry_text(*arguments), ops.conv, arguments)
-    arguments = *arguments, per_axis("output_padding", extra, ndims)
-    if any(cells >= step for cells, step in zip(arguments[5], arguments[0], strict=True)):
+def from_arguments(*arguments: Any) -> _Geometry | None:
+    """From what `conv` or `conv_transpose` takes after its tensors."""
+    stride, _, _, _, _, *transposed = arguments
+    if transposed and any(extra >= s for extra, s in zip(transposed[0], stride, strict=True)):
         return None  # conv_backward cannot crop
-    return _Geometry(ops.geometry_text(*arguments), ops.conv_transpose, arguments)
+    op = ops.conv_transpose if transposed else ops.conv
+    return _Geometry(ops.geometry_text(*arguments), op, arguments)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def from_attributes(
+    ndims: int, stride: Any, padding: Any, dilation: Any, groups: Any, *output_padding: Any
+) -> _Geometry | None:
+    """From a layer's attributes."""
+    extra = [per_axis("output_padding", cells, ndims) for cells in output_padding]
+    return from_arguments(*parse_geometry(ndims, stride, padding, dilation, groups), *extra)
 
 
 class DilconvConv(torch.autograd.Function):
@@ -67,27 +76,26 @@ _TINY = 1 << 18
 _apply = super(torch.autograd.Function, DilconvConv).apply  # type: ignore[misc]
 
 
-def convolve(input: Any, weight: Any, bias: Any, spelling: tuple) -> Tensor | None:
-    """None if the call must take the general way.
-
-    `spelling` is the rank, stride, padding, dilation, groups and, unless None, output padding.
-    """
+def convolve(
+    input: Any, weight: Any, bias: Any, parse: Callable[..., _Geometry | None], given: tuple
+) -> Tensor | None:
+    """With the geometry `parse(*given)`. None if the call must take the general way."""
     if (
-        dispatch.is_watched()
+        torch.compiler.is_compiling()
         or type(input) is not Tensor
+        or not input.is_cpu
+        or dispatch.is_watched()
         or type(weight) not in _OPERANDS
         or type(bias) not in _OPERANDS
         or has_torch_function((input,))
-        or not input.is_cpu
         or options._vendor_first
-        or input.dim() != spelling[0] + 2
     ):
         return None
     try:
-        geometry = _parse(*spelling)
+        geometry = parse(*given)
     except TypeError:  # a list has no hash
         return None
-    if geometry is None or weight is None:
+    if geometry is None or weight is None or input.dim() != len(geometry.arguments[0]) + 2:
         return None
     if dispatch.wants_gradient((input, weight, bias)):
         return _apply(torch._C._functorch.unwrap_if_dead(input), weight, bias, geometry)

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from dilconv._ops.conv import activations
 from dilconv._ops.descriptor import Geometry, output_size, resolve_pads
-from dilconv._ops.layout import pack_quads, per_channel, unpack_quads
-
-Sizes = Sequence[int]
+from dilconv._ops.layout import Sizes, pack_quads, per_channel, unpack_quads
 
 
 class _Symmetric:
@@ -87,7 +85,7 @@ def conv_transpose(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: An
 
 
 def _unread(like: Tensor, size: Sizes, order: Sizes) -> Tensor:
-    return torch.empty_permuted(size, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(size, list(order), dtype=like.dtype, device=like.device)
 
 
 def conv_input_grad(grad: Tensor, weight: Tensor, *rest: Any) -> Tensor:
