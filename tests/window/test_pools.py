@@ -85,6 +85,16 @@ def test_windows_that_do_not_overlap_need_no_scratch_copy(layout, window, isa):
     assert [choice.algorithm for choice in choices] == ["direct", "direct"]
 
 
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (3, 1, 1)])
+def test_threads_change_no_bit_of_an_ordinary_pool(layout, window):
+    x, results = layout(torch.randn(1, 40, 61, 67)), []
+    for threads in (1, 3, 16):
+        torch.set_num_threads(threads)
+        results.append([run(pool, x, *window) for pool in (F.avg_pool2d, F.max_pool2d)])
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
 def test_output_sizes_match_torch(device):
     for size, taps, stride, ceil in itertools.product(range(1, 7), range(1, 6), (1, 2, 4), (0, 1)):
         x = torch.randn(1, size, 1, device=device)
