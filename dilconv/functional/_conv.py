@@ -12,6 +12,15 @@ from dilconv._ops.descriptor import Padding, PerAxis, parse_geometry
 from dilconv._ops.dispatch import Op, call, overridable
 
 
+def _on_stock(input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor | None:
+    stride, flat, dilation, groups, rule, *output_padding = geometry
+    if rule == "causal" or flat[::2] != flat[1::2]:
+        return None
+    padding = flat[::2] if rule == "explicit" else rule
+    spelled = stride, padding, dilation, groups, *output_padding
+    return stock.convolve(len(stride), input, weight, bias, *spelled)
+
+
 def _convolve(
     op: Op, ndims: int, input: Tensor, weight: Tensor, bias: Any, *geometry: Any
 ) -> Tensor:
@@ -22,7 +31,7 @@ def _convolve(
     if input.dim() == ndims + 1:
         return _convolve(op, ndims, input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
     if stock.comes_first(input, raced=True):
-        result = stock.convolve(input, weight, bias, *geometry)
+        result = _on_stock(input, weight, bias, *geometry)
     else:
         result = eager.convolve(input, weight, bias, eager.from_arguments, geometry)
     return call(op, input, weight, bias, *geometry) if result is None else result

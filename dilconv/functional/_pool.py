@@ -54,7 +54,7 @@ def _max_pool(
     pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode)
     input = input if return_indices else _autocast(ndims, input)
     if stock.comes_first(input):
-        result = stock.max_pool(input, *pool, return_indices)
+        result = stock.max_pool(ndims, input, *pool, return_indices)
         if result is not None:
             return result
     return call(ops.max_pool_with_indices if return_indices else ops.max_pool, input, *pool)
@@ -72,7 +72,7 @@ def _avg_pool(
     if divisor_override is not None:
         divisor_override = integer("divisor_override", divisor_override)
     args: Any = _autocast(ndims, input), *pool, divisor_override
-    result = stock.avg_pool(*args) if stock.comes_first(input) else None
+    result = stock.avg_pool(ndims, *args) if stock.comes_first(input) else None
     return call(ops.avg_pool, *args) if result is None else result
 
 

@@ -162,7 +162,7 @@ def _scan(reducer: str, input: Tensor, dim: int, exclusive: bool, reverse: bool)
     require_tensor("input", input)
     dim = bounded_integer("dim", dim)
     args = input, dim, reducer, bool(exclusive), bool(reverse)
-    if stock.comes_first(input) and input.is_floating_point() and input.numel() > 0:
+    if stock.comes_first(input) and input.numel() > 0:
         validate(scans.scan, *args)
         return vendor.scan(*args).contiguous(memory_format=format_of(input))
     return call(scans.scan, *args)

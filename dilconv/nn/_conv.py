@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from dilconv import functional
+from dilconv._ops import stock
 from dilconv._ops.arguments import is_sequence, per_axis, require_at_least
 from dilconv._ops.conv import activations, eager
 from dilconv._ops.descriptor import ConvolutionDescriptor, Padding, PerAxis
@@ -61,6 +62,14 @@ def _stored_padding(padding: Padding, descriptor: ConvolutionDescriptor) -> Any:
         return padding.lower()
     pairs: Any = descriptor.padding
     return tuple(lo for lo, _ in pairs) if all(lo == hi for lo, hi in pairs) else pairs
+
+
+def _shortcut(input: Tensor, weight: Tensor, bias: Any, attributes: tuple) -> Tensor | None:
+    """The output, where a call can skip the functional and what that costs a tiny layer."""
+    output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
+    if output is None and stock.comes_first(input, raced=True):
+        return stock.convolve(attributes[0], input, weight, bias, *attributes[1:])
+    return output
 
 
 class _Conv(_Geometry, _ConvNd):
@@ -114,8 +123,7 @@ class _Conv(_Geometry, _ConvNd):
         if self.padding_mode != "zeros":
             input, padding = self._padded(input, weight)
         stride, dilation, groups = self.stride, self.dilation, self.groups
-        attributes = self._ndims, stride, padding, dilation, groups
-        output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
+        output = _shortcut(input, weight, bias, (self._ndims, stride, padding, dilation, groups))
         if output is not None:
             return output
         return type(self)._function(input, weight, bias, stride, padding, dilation, groups)
@@ -176,7 +184,7 @@ class _ConvTranspose(_Geometry, _ConvTransposeNd):
             extra = output_padding_for(output_size, input, weight, stride, padding, dilation, extra)
         bias, groups, convolve = self.bias, self.groups, type(self)._function
         attributes = self._ndims, stride, padding, dilation, groups, extra
-        output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
+        output = _shortcut(input, weight, bias, attributes)
         if output is not None:
             return output
         if output_size is None or not torch.jit.is_tracing():

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.modules.pooling import _AvgPoolNd, _MaxPoolNd
 
 from dilconv import functional
+from dilconv._ops import stock
 from dilconv._ops.descriptor import PerAxis
 from dilconv.nn._dilations import Dilations, pick_dilation
 from dilconv.nn._tools import KnownToTools
@@ -35,7 +36,9 @@ class _MaxPool(Dilations, KnownToTools, _MaxPoolNd):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.dilation
-        return type(self)._function(input, *window, self.ceil_mode, self.return_indices)
+        args: Any = input, *window, self.ceil_mode, self.return_indices
+        output = stock.max_pool(self._ndims, *args) if stock.comes_first(input) else None
+        return type(self)._function(*args) if output is None else output
 
 
 class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
@@ -78,11 +81,15 @@ class _AvgPool(Dilations, KnownToTools, _AvgPoolNd):
         self.dilation = pick_dilation(dilation, dilations)
 
     def forward(self, input: Tensor) -> Tensor:
-        divisor = () if self._ndims == 1 else (self.divisor_override,)
-        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return type(self)._function(
-            input, *window, self.count_include_pad, *divisor, dilation=self.dilation
-        )
+        ndims, dilation = self._ndims, self.dilation
+        window = self.kernel_size, self.stride, self.padding
+        divisor = None if ndims == 1 else self.divisor_override
+        counting: Any = self.ceil_mode, self.count_include_pad, divisor
+        if stock.comes_first(input):
+            output = stock.avg_pool(ndims, input, *window, dilation, *counting)
+            if output is not None:
+                return output
+        return type(self)._function(input, *window, *counting[: ndims + 1], dilation=dilation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, dilation={self.dilation}"

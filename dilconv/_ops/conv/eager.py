@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from dilconv._ops import dispatch
-from dilconv._ops.arguments import per_axis
+from dilconv._ops.arguments import SIZE_LIMIT, per_axis
 from dilconv._ops.conv import derivatives, ops
 from dilconv._ops.descriptor import parse_geometry
 from dilconv._runtime.options import options
@@ -31,9 +31,11 @@ class _Geometry(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def from_arguments(*arguments: Any) -> _Geometry | None:
     """From what `conv` or `conv_transpose` takes after its tensors."""
-    stride, _, _, _, _, *transposed = arguments
+    stride, padding, dilation, groups, _, *transposed = arguments
     if transposed and any(extra >= s for extra, s in zip(transposed[0], stride, strict=True)):
         return None  # conv_backward cannot crop
+    if max(map(abs, (*stride, *padding, *dilation, groups, *sum(transposed, ())))) >= SIZE_LIMIT:
+        return None  # it might not fit the text's 64 bits
     op = ops.conv_transpose if transposed else ops.conv
     return _Geometry(ops.geometry_text(*arguments), op, arguments)
 

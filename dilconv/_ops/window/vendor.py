@@ -48,20 +48,24 @@ def reduce_window_with_indices(
     return _locate(operand, init, reducer, window_axes(operand.shape, *window))
 
 
+def _on_stock(pool: Callable[..., Any], input: Tensor, *args: Any) -> Any:
+    return pool(len(args[0]), input, *args) if input.is_floating_point() else None
+
+
 def _lowest(input: Tensor) -> Tensor:
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
     return input.new_full((), lowest)
 
 
 def max_pool(input: Tensor, *pool: Any) -> Tensor:
-    result = stock.max_pool(input, *pool, with_indices=False)  # type: ignore[misc]
+    result = _on_stock(stock.max_pool, input, *pool, False)
     if result is not None:
         return result
     return _reduce(input, _lowest(input), "max", pool_axes(input.shape, *pool))
 
 
 def max_pool_with_indices(input: Tensor, *pool: Any) -> Element:
-    result = stock.max_pool(input, *pool, with_indices=True)  # type: ignore[misc]
+    result = _on_stock(stock.max_pool, input, *pool, True)
     return result or _locate(input, _lowest(input), "max", pool_axes(input.shape, *pool))
 
 
@@ -78,7 +82,7 @@ def _divisors(
 
 
 def avg_pool(input: Tensor, *args: Any) -> Tensor:
-    result = stock.avg_pool(input, *args)
+    result = _on_stock(stock.avg_pool, input, *args)
     if result is not None:
         return result
     *pool, include_pad, override = args
