@@ -84,65 +84,118 @@ void add_step(Program& program, py::handle given) {
   program.add_step(std::move(step));
 }
 
-// `room` counts the elements from `address` to the end of the tensor's storage.
-void check_chunk(py::handle address, const py::tuple& sizes, const py::tuple& strides, Index room) {
-  Index last = 0;
-  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
-    const auto size = sizes[axis].cast<Index>();
-    if (size == 0) return;
-    last += (size - 1) * strides[axis].cast<Index>();
-  }
-  if (!sizes.empty() && (last >= room || !to_address(address))) {
-    throw std::runtime_error("the chunk's storage has been freed, or is too small for its shape");
-  }
-}
-
-// A stream, and room to unpack a call's arguments in without allocating.
-struct BoundStream {
-  explicit BoundStream(std::shared_ptr<const Program> program)
+// Tensors are opaque Python objects here, and are asked what they are as Python code would ask.
+// Doing that in Python itself takes a fifth of a small model's chunk.
+class BoundStream {
+ public:
+  // `empty` makes a tensor of the program's `dtype` from its sizes.
+  BoundStream(std::shared_ptr<const Program> program, py::object dtype, py::object empty)
       : stream(program),
-        lengths(program->inputs),
-        inputs(program->inputs),
-        outputs(program->outputs),
-        strides(program->inputs) {}
-
-  py::tuple settled(const py::list& given, bool last) {
-    for (std::size_t i = 0; i < lengths.size(); ++i) lengths[i] = given[i].cast<Index>();
-    const auto counts = stream.settled(lengths, last);
-    py::tuple result(counts.size());
-    for (std::size_t i = 0; i < counts.size(); ++i) {
-      outputs[i].length = counts[i];
-      result[i] = counts[i];
+        dtype_(std::move(dtype)),
+        empty_(std::move(empty)),
+        lengths_(program->inputs),
+        inputs_(program->inputs),
+        outputs_(program->outputs),
+        strides_(program->inputs) {
+    for (const auto& step : program->steps) {
+      if (step.kind == Kind::input) input_shapes_.push_back(step.shape);
+      if (step.kind == Kind::output) output_shapes_.push_back(step.shape);
     }
-    return result;
   }
 
-  // Takes the chunks that `settled` was last asked about: check_chunk's arguments for each input,
-  // then the address of each output.
-  void run(const py::list& places, bool last) {
-    std::size_t next = 0;
-    for (std::size_t i = 0; i < inputs.size(); ++i, next += 4) {
-      const py::tuple given = places[next + 2];
-      check_chunk(places[next], places[next + 1], given, places[next + 3].cast<Index>());
-      strides[i].clear();
-      for (py::handle stride : given) strides[i].push_back(stride.cast<Index>());
-      inputs[i] = {to_address(places[next]), lengths[i], strides[i]};
+  // The results, or None with nothing changed if a chunk cannot be read as it is.
+  py::object feed(const py::tuple& chunks) {
+    if (chunks.size() != inputs_.size()) return py::none();
+    try {
+      for (std::size_t i = 0; i < inputs_.size(); ++i) {
+        if (!describe(i, chunks[i])) return py::none();
+      }
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      return py::none();
     }
-    for (Chunk& output : outputs) output.data = to_address(places[next++]);
-    const py::gil_scoped_release unlocked;
-    stream.run(inputs, outputs, last);
+    return run(false);
+  }
+
+  py::object flush() {
+    std::ranges::fill(lengths_, 0);
+    return run(true);
   }
 
   Stream stream;
-  std::vector<Index> lengths;
-  std::vector<Chunk> inputs, outputs;
-  std::vector<std::vector<Index>> strides;
+
+ private:
+  static py::str interned(const char* name) {
+    return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name));
+  }
+
+  static py::object checked(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  static py::object ask(py::handle object, const py::str& method) {
+    return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+  }
+
+  bool describe(std::size_t port, py::handle chunk) {
+    if (!py::getattr(chunk, dtype_name_).is(dtype_) || !py::getattr(chunk, is_cpu_).cast<bool>() ||
+        ask(chunk, is_neg_).cast<bool>()) {
+      return false;
+    }
+    const py::tuple sizes = py::getattr(chunk, shape_), strides = ask(chunk, stride_);
+    const std::vector<Index>& shape = input_shapes_[port];
+    if (sizes.size() != shape.size()) return false;
+    Index last = ask(chunk, storage_offset_).cast<Index>();
+    strides_[port].resize(shape.size());
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      const auto size = sizes[axis].cast<Index>();
+      if (shape[axis] < 0) lengths_[port] = size;
+      if (shape[axis] >= 0 && size != shape[axis]) return false;
+      last += (size - 1) * (strides_[port][axis] = strides[axis].cast<Index>());
+    }
+    inputs_[port] = {to_address(ask(chunk, data_ptr_)), lengths_[port], strides_[port]};
+    const auto bytes = ask(ask(chunk, untyped_storage_), nbytes_).cast<Index>();
+    return lengths_[port] == 0 || (inputs_[port].data && last * stream.program().size < bytes);
+  }
+
+  py::tuple run(bool last) {
+    const auto counts = stream.prepare(lengths_, last);
+    py::tuple results(counts.size());
+    for (std::size_t port = 0; port < counts.size(); ++port) {
+      const std::vector<Index>& shape = output_shapes_[port];
+      py::tuple sizes(shape.size());
+      for (std::size_t i = 0; i < shape.size(); ++i)
+        sizes[i] = shape[i] < 0 ? counts[port] : shape[i];
+      const py::object result = checked(PyObject_Call(empty_.ptr(), sizes.ptr(), nullptr));
+      outputs_[port] = {to_address(ask(result, data_ptr_)), counts[port], {}};
+      if (counts[port] > 0 && !outputs_[port].data) {
+        throw std::runtime_error("a stream cannot run where tensors have no data, as in a tracer");
+      }
+      results[port] = result;
+    }
+    {
+      const py::gil_scoped_release unlocked;
+      stream.run(inputs_, outputs_);
+    }
+    return results;
+  }
+
+  py::object dtype_, empty_;
+  py::str dtype_name_ = interned("dtype"), is_cpu_ = interned("is_cpu"),
+          is_neg_ = interned("is_neg"), shape_ = interned("shape"), stride_ = interned("stride"),
+          storage_offset_ = interned("storage_offset"), data_ptr_ = interned("data_ptr"),
+          untyped_storage_ = interned("untyped_storage"), nbytes_ = interned("nbytes");
+  std::vector<std::vector<Index>> input_shapes_, output_shapes_;
+  // Room to unpack a call in without allocating.
+  std::vector<Index> lengths_;
+  std::vector<Chunk> inputs_, outputs_;
+  std::vector<std::vector<Index>> strides_;
 };
 
 }  // namespace
 
 void bind_stream(py::module_& module) {
-  module.def("check_stream_chunk", &check_chunk);
   py::class_<Program, std::shared_ptr<Program>>(module, "StreamProgram", py::module_local())
       .def(py::init([](bool wide) {
         const auto options = ops::current_options();
@@ -165,9 +218,15 @@ void bind_stream(py::module_& module) {
       .def("add_step", &add_step);
 
   py::class_<BoundStream>(module, "StreamState", py::module_local())
-      .def(py::init<std::shared_ptr<Program>>())
-      .def("settled", &BoundStream::settled)
-      .def("run", &BoundStream::run)
+      .def(py::init<std::shared_ptr<Program>, py::object, py::object>())
+      .def("feed", &BoundStream::feed)
+      .def("flush", &BoundStream::flush)
+      .def("settled",
+           [](BoundStream& self, std::vector<Index> lengths) {
+             lengths.resize(self.stream.program().inputs);
+             const auto counts = self.stream.prepare(lengths, false);
+             return std::vector<Index>(counts.begin(), counts.end());
+           })
       .def("reset", [](BoundStream& self) { self.stream.reset(); })
       .def("clone", [](const BoundStream& self) { return self; })
       .def("set", [](BoundStream& self, Index signal,

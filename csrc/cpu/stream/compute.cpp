@@ -15,6 +15,12 @@ void limit(Index& rows, Index frames, Index stride) {
   if ((rows - 1) * stride >= frames) rows = ceil_div(frames, stride);
 }
 
+// Whether the first instruction is a sum that the product does in its registers.
+bool adds_side(const Step& step) {
+  return step.kind == Kind::product && !step.instructions.empty() &&
+         step.instructions[0].function == Function::add;
+}
+
 }  // namespace
 
 void Stream::compute(Index index, Index rows) {
@@ -43,7 +49,7 @@ void Stream::compute(Index index, Index rows) {
 }
 
 // Fills taps_ from `row` on, and returns for how many of the `rows` they hold.
-Index Stream::locate_taps(const Step& step, Index row, Index rows) {
+inline Index Stream::locate_taps(const Step& step, Index row, Index rows) {
   Index next = 0;
   for (const Source& source : step.sources) {
     const Signal& signal = program_->signals[source.signal];
@@ -92,7 +98,7 @@ Rows Stream::locate_padded(const Source& source, Index frame, Index& rows) {
   return frame < ring.end() ? Rows{ring.at(frame), 0} : fill;
 }
 
-Rows Stream::operand(Operand operand) const {
+inline Rows Stream::operand(Operand operand) const {
   const Rows tap = taps_[operand.tap];
   return {static_cast<std::byte*>(tap.data) + operand.offset * program_->size, tap.step};
 }
@@ -121,7 +127,7 @@ void Stream::transfer(const Step& step, Index row, Rows frames, Index rows) {
   (inward ? program_->kernels.read : program_->kernels.write)(tensor, frames, rows, width);
 }
 
-void Stream::run_kernel(Index index, Index row, Rows result, Index rows) {
+inline void Stream::run_kernel(Index index, Index row, Rows result, Index rows) {
   const Step& step = program_->steps[index];
   const StreamKernels& kernels = program_->kernels;
   switch (step.kind) {
@@ -133,12 +139,14 @@ void Stream::run_kernel(Index index, Index row, Rows result, Index rows) {
         const Matrix& matrix = program_->matrices[part.matrix];
         const Rows target{static_cast<std::byte*>(result.data) + part.offset * program_->size,
                           result.step};
+        Rows side{};
+        if (adds_side(step)) {
+          const Operand whole = step.instructions[0].operand;
+          side = operand({whole.tap, whole.offset + part.offset});
+        }
+        const Panels weights{matrix.panels.data(), matrix.depth, matrix.columns};
         (step.kind == Kind::product ? kernels.multiply : kernels.multiply_depthwise)(
-            {taps_.data(),
-             part.segments,
-             {matrix.panels.data(), matrix.depth, matrix.columns},
-             target,
-             rows});
+            {taps_.data(), part.segments, weights, side, target, rows});
       }
       return;
     case Kind::gather:
@@ -156,10 +164,10 @@ void Stream::run_kernel(Index index, Index row, Rows result, Index rows) {
   }
 }
 
-void Stream::apply(const Step& step, Rows result, Index rows) {
+inline void Stream::apply(const Step& step, Rows result, Index rows) {
   const Index width = result.step;
   Rows a = step.kind == Kind::map ? operand(step.first) : result;
-  for (const auto [function, other] : step.instructions) {
+  for (const auto [function, other] : std::span(step.instructions).subspan(adds_side(step))) {
     const auto map = program_->kernels.map[static_cast<int>(function)];
     const bool unary = function >= Function::abs;
     const Rows b = unary ? a : operand(other);

@@ -45,6 +45,16 @@ DILCONV_INLINE Floats sine(Floats x) {
   return (Floats)((Words)multiply_add(series, square * r, r) ^ (Words)shifted << 31);
 }
 
+// A minimax ratio of polynomials, good to 3.4 parts in 10^7, at a third of the cost of the route
+// through exp. Past 9 the ratio is held, and the product with x runs into the limit of 1.
+DILCONV_INLINE Floats rational_tanh(Floats x) {
+  const Floats square = x * x, limit = splat(81.36f), z = square < limit ? square : limit;
+  const Floats above = polynomial(z, 1.33842866e-8f, 2.063582e-5f, 0.0034974576f, 0.133826867f, 1);
+  const Floats below =
+      polynomial(z, 7.79024731e-7f, 3.28851718e-4f, 0.0258843601f, 0.467160076f, 1);
+  return clamp(x * above / below, -1, 1);
+}
+
 template <Function F, class V>
 DILCONV_INLINE V apply(V a, V b) {
   using enum Function;
@@ -77,6 +87,8 @@ DILCONV_INLINE V apply(V a, V b) {
     return DILCONV_TARGET::exp(a);
   } else if constexpr ((F == sin || F == cos) && kSingle) {
     return sine<F>(a);
+  } else if constexpr (F == tanh && kSingle) {
+    return rational_tanh(a);
   } else if constexpr (F == tanh) {
     const V grown = DILCONV_TARGET::expm1(2 * clamp(a, -20, 20));
     return grown / (grown + 2);

@@ -28,7 +28,8 @@ struct Sweep {
   const Rows* taps;
   const Segment *segments, *segments_end;
   const Real* weights;
-  const Real* bias;  // null: add to the result instead
+  const Real* bias;  // may be null
+  Rows addend;       // likewise; the result itself after the first sweep
   Real* result;
   Index result_step;
   int last_lanes;
@@ -48,6 +49,36 @@ DILCONV_INLINE void add_products(Vec<Real> (&sums)[Height][Vectors], const Real*
     const Vec<Real> value = splat(a[r][k]);
     DILCONV_UNROLL
     for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(value, row[v], sums[r][v]);
+  }
+}
+
+template <bool Adds, class V, class Element, class... Count>
+DILCONV_INLINE void transfer_vector(V& sum, Element* at, Count... count) {
+  if constexpr (Adds) {
+    sum += load(at, count...);
+  } else {
+    store(at, sum, count...);
+  }
+}
+
+// Adds rows of memory to a tile, or stores the tile in them.
+template <bool Adds, class V, int Height, int Vectors, class Element>
+DILCONV_INLINE void transfer_tile(V (&sums)[Height][Vectors], Element* at, Index step,
+                                  int last_lanes) {
+  constexpr int kWidth = kLanes<LaneOf<V>>, kLast = Vectors - 1;
+  DILCONV_UNROLL
+  for (int r = 0; r < Height; ++r) {
+    DILCONV_UNROLL
+    for (int v = 0; v < kLast; ++v) transfer_vector<Adds>(sums[r][v], at + r * step + v * kWidth);
+  }
+  at += kLast * kWidth;
+  if (last_lanes == kWidth) {
+    DILCONV_UNROLL
+    for (int r = 0; r < Height; ++r) transfer_vector<Adds>(sums[r][kLast], at + r * step);
+  } else {
+    DILCONV_UNROLL
+    for (int r = 0; r < Height; ++r)
+      transfer_vector<Adds>(sums[r][kLast], at + r * step, last_lanes);
   }
 }
 
@@ -84,28 +115,12 @@ void sweep_tiles(Sweep<Real>& sweep, Index row, Index end) {
 
     const Index step = sweep.result_step;
     const int last_lanes = sweep.last_lanes;
-    const bool adds = !sweep.bias;
-    Real* result = sweep.result + row * step;
-    if (last_lanes == kLanes<Real> && !adds) {
-      DILCONV_UNROLL
-      for (int r = 0; r < Height; ++r, result += step) {
-        DILCONV_UNROLL
-        for (int v = 0; v < Vectors; ++v) store(result + v * kLanes<Real>, sums[r][v]);
-      }
-      continue;
+    const Rows addend = sweep.addend;
+    if (addend.data) {
+      const Real* at = static_cast<const Real*>(addend.data) + row * addend.step;
+      transfer_tile<true>(sums, at, addend.step, last_lanes);
     }
-    DILCONV_UNROLL
-    for (int r = 0; r < Height; ++r, result += step) {
-      DILCONV_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        Real* const at = result + v * kLanes<Real>;
-        if (v + 1 < Vectors || last_lanes == kLanes<Real>) {
-          store(at, adds ? sums[r][v] + load(at) : sums[r][v]);
-        } else {
-          store(at, adds ? sums[r][v] + load(at, last_lanes) : sums[r][v], last_lanes);
-        }
-      }
-    }
+    transfer_tile<false>(sums, sweep.result + row * step, step, last_lanes);
   }
 }
 
@@ -138,6 +153,8 @@ void multiply(const Product& product) {
     sweep.segments_end = product.segments.data();
     sweep.bias = weights;
     sweep.result = static_cast<Real*>(product.result.data) + column;
+    sweep.addend = product.side;
+    if (product.side.data) sweep.addend.data = static_cast<Real*>(product.side.data) + column;
     sweep.result_step = product.result.step;
     sweep.last_lanes = columns - (vectors - 1) * kLanes<Real>;
     sweep.ahead_step = (kUnroll * width * unsigned{sizeof(Real)} + tiles - 1) / tiles;
@@ -152,6 +169,7 @@ void multiply(const Product& product) {
       if (in_taller > 0) kernel[1](sweep, 0, in_taller);
       kernel[0](sweep, in_taller, rows);
       sweep.bias = nullptr;
+      sweep.addend = {sweep.result, sweep.result_step};
     } while (sweep.segments_end != end);
   }
 }

@@ -36,9 +36,12 @@ void Program::add_signal(Index width, Index capacity, const void* value) {
 void Program::add_step(Step step) {
   const Index index = steps.size();
   Index taps = 0;
-  for (Index s = 0; s < std::ssize(step.sources); ++s) {
-    signals.at(step.sources[s].signal).readers.emplace_back(index, s);
-    taps += step.sources[s].taps.size();
+  for (const Source& source : step.sources) {
+    const bool rereads = source.padding == Padding::replicate || source.padding == Padding::reflect;
+    const Length tail{source.end.rule, source.end.plus - 1 - source.reach};
+    signals.at(source.signal)
+        .readers.push_back({index, source.stride, source.taps.at(0), source.begin, rereads, tail});
+    taps += source.taps.size();
   }
   most_taps = std::max(most_taps, taps);
   if (step.kind != Kind::output) signals.at(step.result).writer = index;

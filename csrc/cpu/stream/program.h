@@ -24,12 +24,19 @@ struct Rule {
   Index scale = 1, divisor = 1;
 };
 
+// A step's claim on a signal, copied from its source so that all of a signal's lie together.
+struct Reader {
+  Index step, stride, first_tap, begin;
+  bool rereads_end;  // its padding comes from frames as early as `tail`
+  Length tail;
+};
+
 // A constant is one frame that never advances, stored `capacity` times over.
 struct Signal {
   Index width = 0, capacity = 0;
   Index writer = -1;  // a step; -1 for a constant
   std::vector<std::byte> value;
-  std::vector<std::pair<Index, Index>> readers;  // a step and one of its sources
+  std::vector<Reader> readers;
 };
 
 enum class Padding { none, constant, replicate, reflect };

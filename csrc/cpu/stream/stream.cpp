@@ -1,7 +1,6 @@
 #include "cpu/stream/stream.h"
 
 #include <limits>
-#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -57,10 +56,9 @@ Stream::Stream(std::shared_ptr<const Program> shared) : program_(std::move(share
     now_.sums.emplace_back(step.kind == Kind::accumulate ? program.signals[step.result].width : 0);
   }
   lengths_.resize(program.inputs + program.rules.size());
-  reachable_.resize(program.signals.size());
+  reachable_.resize(program.signals.size(), kUnlimited);
   output_lengths_.resize(program.outputs);
   goals_.resize(program.steps.size());
-  chunk_lengths_.resize(program.inputs);
   cells_.resize(program.widest_port);
   full_.resize(program.signals.size());
   taps_.resize(program.most_taps);
@@ -96,12 +94,21 @@ void Stream::restore(const Snapshot& snapshot) {
 
 void Stream::reset() { start_ ? restore(*start_) : start_afresh(); }
 
+bool Stream::at_start() const {
+  for (std::size_t i = 0; i < goals_.size(); ++i) {
+    const Kind kind = program_->steps[i].kind;
+    if ((kind == Kind::input || kind == Kind::output) && now_.done[i] > 0) return false;
+  }
+  return true;
+}
+
 // A model that pads its input once has thousands of frames of silence to work through.
 void Stream::start_afresh() {
-  for (auto* counts : {&now_.received, &now_.done, &chunk_lengths_}) std::ranges::fill(*counts, 0);
+  std::ranges::fill(now_.received, 0);
+  std::ranges::fill(now_.done, 0);
   for (auto& sums : now_.sums) std::ranges::fill(sums, 0);
   for (Ring& ring : rings_) ring.restore({});
-  measure(chunk_lengths_, false);
+  measure(now_.received, false);
   for (std::size_t i = 0; i < goals_.size(); ++i) {
     if (program_->steps[i].kind == Kind::output) goals_[i] = 0;
   }
@@ -111,30 +118,11 @@ void Stream::start_afresh() {
   start_ = std::move(start);
 }
 
-// Works out every length, and from them the rows that each step may reach.
-void Stream::measure(std::span<const Index> lengths, bool last) {
-  last_ = last;
-  Index next = 0;
-  for (; next < program_->inputs; ++next) lengths_[next] = now_.received[next] + lengths[next];
-  for (const Rule& rule : program_->rules) {
-    lengths_[next++] = rule.divisor ? rule.scale * quotient(value(rule.of), rule.divisor)
-                                    : std::min(value(rule.of), value(rule.other));
-  }
-  for (std::size_t i = 0; i < goals_.size(); ++i) {
-    goals_[i] = std::max<Index>(value(program_->steps[i].rows), 0);
-  }
-}
-
-// How many rows a source serves, once `frames` of its signal exist.
-Index Stream::rows_allowed(const Source& source, Index frames) const {
-  const Index writer = program_->signals[source.signal].writer;
+// How many rows a source serves, once `frames` of its signal exist. A constant has them all.
+inline Index Stream::rows_allowed(const Source& source, Index frames) const {
   const bool padded = source.padding != Padding::none;
-  if (writer < 0) {
-    frames = kUnlimited;
-    if (last_ || !padded) return kUnlimited;
-  } else if (last_ && frames >= goals_[writer] * program_->steps[writer].frames) {
-    return kUnlimited;
-  }
+  if (frames == kUnlimited && (last_ || !padded)) return kUnlimited;
+  if (last_ && frames >= reachable_[source.signal]) return kUnlimited;
   if (padded) {
     const Index end = value(source.end);
     if (last_ && frames >= end) return kUnlimited;
@@ -147,46 +135,59 @@ Index Stream::rows_allowed(const Source& source, Index frames) const {
   return quotient(frames - 1 - source.taps.back(), source.stride) + 1;
 }
 
-std::span<const Index> Stream::settled(std::span<const Index> lengths, bool last) {
-  measure(lengths, last);
+// Works out every length, and the rows that each step can reach once these chunks are in.
+void Stream::measure(std::span<const Index> lengths, bool last) {
+  last_ = last;
+  Index next = 0;
+  for (; next < program_->inputs; ++next) lengths_[next] = now_.received[next] + lengths[next];
+  for (const Rule& rule : program_->rules) {
+    lengths_[next++] = rule.divisor ? rule.scale * quotient(value(rule.of), rule.divisor)
+                                    : std::min(value(rule.of), value(rule.other));
+  }
   for (std::size_t i = 0; i < goals_.size(); ++i) {
     const Step& step = program_->steps[i];
-    Index rows = goals_[i];
+    Index rows = value(step.rows);
     for (const Source& source : step.sources) {
       rows = std::min(rows, rows_allowed(source, reachable_[source.signal]));
     }
-    rows = std::max(rows, now_.done[i]);
+    goals_[i] = rows = std::max(rows, now_.done[i]);
     if (step.kind == Kind::output) {
       output_lengths_[step.port] = rows - now_.done[i];
     } else {
       reachable_[step.result] = rows * step.frames;
     }
   }
+}
+
+std::span<const Index> Stream::prepare(std::span<const Index> lengths, bool last) {
+  if (!start_ && at_start()) start_afresh();
+  measure(lengths, last);
   return output_lengths_;
 }
 
-Index Stream::oldest_wanted(const Signal& signal, Index oldest) const {
-  for (const auto& [step, index] : signal.readers) {
-    if (last_ && now_.done[step] >= goals_[step]) continue;
-    const Source& source = program_->steps[step].sources[index];
-    Index frame = now_.done[step] * source.stride + source.taps.front();
-    if (source.padding == Padding::replicate || source.padding == Padding::reflect) {
-      frame = std::min(frame, value(source.end) - 1 - source.reach);
-    }
-    oldest = std::min(oldest, std::max(frame, source.begin));
+inline Index Stream::oldest_wanted(const Signal& signal, Index oldest) const {
+  for (const Reader& reader : signal.readers) {
+    if (last_ && now_.done[reader.step] >= goals_[reader.step]) continue;
+    Index frame = now_.done[reader.step] * reader.stride + reader.first_tap;
+    if (reader.rereads_end) frame = std::min(frame, value(reader.tail));
+    oldest = std::min(oldest, std::max(frame, reader.begin));
   }
   return oldest;
 }
 
-// Whether any step computed a row.
+// Whether any step computed a row. Until a ring is full, every step can go straight to its goal.
 bool Stream::pass() {
   bool moved = false;
   full_.clear();
   for (std::size_t i = 0; i < goals_.size(); ++i) {
     const Step& step = program_->steps[i];
     Index rows = goals_[i];
-    for (const Source& source : step.sources) {
-      rows = std::min(rows, rows_allowed(source, rings_[source.signal].end()));
+    if (!full_.empty()) {
+      for (const Source& source : step.sources) {
+        const bool constant = reachable_[source.signal] == kUnlimited;
+        const Index frames = constant ? kUnlimited : rings_[source.signal].end();
+        rows = std::min(rows, rows_allowed(source, frames));
+      }
     }
     rows -= now_.done[i];
     if (rows <= 0) continue;
@@ -217,40 +218,25 @@ void Stream::advance() {
   const SubnormalsFlushed flushed;
   while (true) {
     const bool moved = pass();
-    if (moved && !full_.empty()) continue;
-    if (finished()) return;
-    if (full_.empty()) throw std::logic_error("the stream's outputs are longer than it can fill");
+    if (full_.empty() || (!moved && finished())) return;
+    if (moved) continue;
     // The rings are sized for inputs that keep in step. One that runs ahead has to wait somewhere.
     for (Index signal : full_) rings_[signal].grow();
   }
 }
 
-void Stream::run(std::span<const Chunk> inputs, std::span<const Chunk> outputs, bool last) {
+void Stream::run(std::span<const Chunk> inputs, std::span<const Chunk> outputs) {
+  inputs_ = inputs;
+  outputs_ = outputs;
   if (program_->can_throw) save(before_);
   try {
-    const auto is_zero = [](Index count) { return count == 0; };
-    if (!start_ && std::ranges::all_of(now_.received, is_zero)) {
-      bool silent = true;
-      for (std::size_t i = 0; i < goals_.size(); ++i) {
-        silent &= program_->steps[i].kind != Kind::output || now_.done[i] == 0;
-      }
-      if (silent) start_afresh();
-    }
-    for (std::size_t i = 0; i < inputs.size(); ++i) chunk_lengths_[i] = inputs[i].length;
-    measure(chunk_lengths_, last);
-    for (std::size_t i = 0; i < goals_.size(); ++i) {
-      const Step& step = program_->steps[i];
-      if (step.kind == Kind::output) goals_[i] = now_.done[i] + outputs[step.port].length;
-    }
-    inputs_ = inputs;
-    outputs_ = outputs;
     advance();
   } catch (...) {
     if (program_->can_throw) restore(before_);
     throw;
   }
   std::copy_n(lengths_.begin(), program_->inputs, now_.received.begin());
-  if (last) reset();
+  if (last_) reset();
 }
 
 }  // namespace dilconv::cpu::stream

@@ -24,11 +24,11 @@ class Stream {
  public:
   explicit Stream(std::shared_ptr<const Program> program);
 
-  // The length of each output, if chunks of these lengths came next. Changes nothing.
-  std::span<const Index> settled(std::span<const Index> lengths, bool last);
-  // The outputs must have the lengths that `settled` gave. `last` ends the signal and starts
-  // another. If an external step throws, the stream stays as it was.
-  void run(std::span<const Chunk> inputs, std::span<const Chunk> outputs, bool last);
+  // The length of each output, if chunks of these lengths come next. `last` ends the signal.
+  std::span<const Index> prepare(std::span<const Index> lengths, bool last);
+  // Takes the chunks that it was just prepared for. After the last it starts another signal. If an
+  // external step throws, the stream stays as it was.
+  void run(std::span<const Chunk> inputs, std::span<const Chunk> outputs);
   void reset();
   // Gives a constant a new frame.
   void set(Index signal, const void* value);
@@ -51,6 +51,7 @@ class Stream {
   // stream.cpp: what to compute.
   void save(Snapshot& snapshot) const;
   void restore(const Snapshot& snapshot);
+  bool at_start() const;
   void start_afresh();
   void measure(std::span<const Index> lengths, bool last);
   Index value(Length length) const { return lengths_[length.rule] + length.plus; }
@@ -79,7 +80,7 @@ class Stream {
   // Of the current call.
   bool last_ = false;
   std::span<const Chunk> inputs_, outputs_;
-  std::vector<Index> lengths_, reachable_, output_lengths_, goals_, chunk_lengths_, cells_;
+  std::vector<Index> lengths_, reachable_, output_lengths_, goals_, cells_;
   std::vector<Index> full_;  // the signals whose writers had to stop
   std::vector<Rows> taps_;
   std::vector<Index> copies_;  // by tap: how often a constant's frame repeats in memory, or 0

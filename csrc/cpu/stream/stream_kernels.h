@@ -28,11 +28,12 @@ struct Panels {
   Index depth, columns;
 };
 
-// result = bias + the segments, end to end, times the weights.
+// result = bias + the segments, end to end, times the weights + side.
 struct Product {
   const Rows* taps;
   std::span<const Segment> segments;
   Panels weights;
+  Rows side;  // null for none, as a depthwise product always has
   Rows result;
   Index rows;
 };

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Blueprint:
             for x, axis in zip(examples, axes, strict=True)
         ]
         self.outputs = [leaf for leaf in self._leaves if isinstance(leaf, Port)]
-        self.is_plain = self._structure.is_leaf()
+        self.returns_as_is = self._structure.is_leaf() and self.outputs[0].dtype == self.dtype
         self.isa, self.steps, self.lengths = options.isa, builder.steps, builder.lengths
         self.widths = [signal.width for signal in builder.signals]
         self._joins, self._settings = builder.joins, builder.settings
@@ -60,7 +60,8 @@ class Blueprint:
             parts = [part._replace(matrix=renumbered[part.matrix]) for part in step.parts]
             compute = step.compute and functools.partial(step.compute, self.dtype)
             program.add_step(dataclasses.replace(step, parts=parts, compute=compute))
-        self.new_state: Callable[[], Any] = functools.partial(native.StreamState, program)
+        empty = functools.partial(torch.empty, dtype=self.dtype, device=torch.device("cpu"))
+        self.new_state = functools.partial(native.StreamState, program, self.dtype, empty)
 
     def _dense(self, value: Fixed) -> Tensor:
         tensor = value.example if isinstance(value, Setting) else value
@@ -79,8 +80,12 @@ class Blueprint:
         return {signal: self._dense(values[held.place]) for signal, held in self._held.items()}
 
     def structured(self, tensors: Sequence[Tensor]) -> Any:
+        """The model's result, from one tensor for each output."""
         remaining = iter(tensors)
-        leaves = [next(remaining) if isinstance(leaf, Port) else leaf for leaf in self._leaves]
+        leaves = [
+            next(remaining).to(leaf.dtype) if isinstance(leaf, Port) else leaf
+            for leaf in self._leaves
+        ]
         return pytree.tree_unflatten(leaves, self._structure)
 
     def mismatch(self, received: Sequence[int]) -> str | None:
@@ -99,7 +104,7 @@ class Blueprint:
         paces = [lengths.band(step.rows).rate for step in self.steps if step.kind == Kind.OUTPUT]
         start, latency = period << 24, 0  # long after any start
         for samples in range(start, start + period):
-            settled = state.settled([math.ceil(samples * rate) for rate in rates], False)
+            settled = state.settled([math.ceil(samples * rate) for rate in rates])
             for count, pace in zip(settled, paces, strict=True):
                 # The next output's own samples are all in once this many have come.
                 latency = max(latency, samples + 1 - math.ceil((count + 1) / pace))

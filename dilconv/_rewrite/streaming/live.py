@@ -13,12 +13,9 @@ from torch.utils import _pytree as pytree
 from dilconv._ops.arguments import ArgumentError, integer, is_sequence
 from dilconv._rewrite.streaming.borrowing import borrowed
 from dilconv._rewrite.streaming.graph import NotStreamable
-from dilconv._runtime.library import native
 
 if TYPE_CHECKING:
     from dilconv._rewrite.streaming.blueprint import Blueprint
-
-_CPU = torch.device("cpu")
 
 
 def _check_tensor(name: str, value: Any) -> None:
@@ -29,6 +26,8 @@ def _check_tensor(name: str, value: Any) -> None:
             f"{name} must be a dense, real tensor on the CPU, where streams run; "
             f"got {value.dtype}, {value.layout}, on {value.device}"
         )
+    if value.numel() and not value.untyped_storage().nbytes():
+        raise ArgumentError(f"{name} has had its storage freed")
 
 
 def _kept(value: Any) -> Any:
@@ -45,7 +44,7 @@ class Stream:
         self._blueprint = blueprint
         self._state = state
         self._settings = settings  # by position: the inputs without a time axis, as last given
-        self._timed = [(i, port) for i, port in enumerate(blueprint.inputs) if port]
+        self._takes_as_is = all(port and port.dtype == blueprint.dtype for port in blueprint.inputs)
         self._lock = threading.Lock()  # the engine runs without the GIL
 
     @property
@@ -59,82 +58,61 @@ class Stream:
         return self._blueprint.receptive_field
 
     def __call__(self, *chunks: Any) -> Any:
-        blueprint = self._blueprint
-        if len(chunks) != len(blueprint.inputs):
-            raise TypeError(f"the stream takes {len(blueprint.inputs)} inputs, got {len(chunks)}")
-        lengths, places, alive = [], [], []
-        for position, (shape, axis, dtype) in self._timed:
-            chunk = chunks[position]
-            try:
-                sizes = [*chunk.shape]
-                lengths.append(sizes[axis])
-                sizes[axis] = -1
-                if (*sizes,) != shape or chunk.dtype is not dtype or not chunk.is_cpu:
-                    raise self._refusal(position, chunk)
-                room = chunk.untyped_storage().nbytes() // dtype.itemsize - chunk.storage_offset()
-            except (AttributeError, IndexError, NotImplementedError):
-                raise self._refusal(position, chunk) from None
-            strides = chunk.stride()
-            if dtype is not blueprint.dtype or chunk.is_neg():
-                native.check_stream_chunk(chunk.data_ptr(), chunk.shape, strides, room)
-                chunk = chunk.detach().to(blueprint.dtype).resolve_neg()
-                strides, room = chunk.stride(), chunk.numel()
-                alive.append(chunk)
-            places += (chunk.data_ptr(), chunk.shape, strides, room)
         with self._lock:
-            before = self._follow_settings(chunks) if self._settings else None
-            try:
-                result = self._run(lengths, places, False)
-            except BaseException:
-                if before:
-                    self._adopt(before)
-                raise
-        return result
+            results = self._state.feed(chunks) if self._takes_as_is else None
+            if results is None:
+                results = self._check_and_feed(chunks)
+        return results[0] if self._blueprint.returns_as_is else self._blueprint.structured(results)
 
-    def _run(self, lengths: list[int], places: list[Any], last: bool) -> Any:
-        blueprint, results = self._blueprint, []
-        for count, port in zip(self._state.settled(lengths, last), blueprint.outputs, strict=False):
-            sizes = [*port.shape]
-            sizes[port.axis] = count
-            results.append(torch.empty(sizes, dtype=blueprint.dtype, device=_CPU))
-            places.append(results[-1].data_ptr())
-        self._state.run(places, last)
-        if blueprint.is_plain and blueprint.outputs[0].dtype is blueprint.dtype:
-            return results[0]
-        pairs = zip(results, blueprint.outputs, strict=True)
-        return blueprint.structured([result.to(port.dtype) for result, port in pairs])
+    def _check_and_feed(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        blueprint, chunks = self._blueprint, []
+        if len(inputs) != len(blueprint.inputs):
+            raise TypeError(f"the stream takes {len(blueprint.inputs)} inputs, got {len(inputs)}")
+        for position, (chunk, port) in enumerate(zip(inputs, blueprint.inputs, strict=True)):
+            if port is not None:
+                self._check(position, chunk, port.shape, port.dtype)
+                chunks.append(chunk.to(blueprint.dtype).resolve_neg())
+        before = self._settings
+        try:
+            self._follow_settings(inputs)
+            results = self._state.feed(tuple(chunks))
+            if results is None:
+                raise ArgumentError("a chunk must be a tensor whose data can be read")
+        except BaseException:
+            if self._settings is not before:
+                self._adopt(before)
+            raise
+        return results
 
     def _name(self, position: int) -> str:
         return "the chunk" if len(self._blueprint.inputs) == 1 else f"input {position}"
 
-    def _refusal(self, position: int, chunk: Any) -> Exception:
-        _check_tensor(self._name(position), chunk)
-        expected: Any = self._blueprint.inputs[position] or self._settings[position]
-        shape = ", ".join("any length" if size < 0 else str(size) for size in expected.shape)
-        return ArgumentError(
-            f"{self._name(position)} must be {expected.dtype} of shape ({shape}), as the example "
-            f"is, got {chunk.dtype} of shape {tuple(chunk.shape)}"
+    def _check(self, position: int, x: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
+        _check_tensor(self._name(position), x)
+        fits = x.dim() == len(shape) and all(
+            n in (-1, size) for n, size in zip(shape, x.shape, strict=True)
         )
+        if not fits or x.dtype != dtype:
+            sizes = ", ".join("any length" if size < 0 else str(size) for size in shape)
+            raise ArgumentError(
+                f"{self._name(position)} must be {dtype} of shape ({sizes}), as the example is, "
+                f"got {x.dtype} of shape {tuple(x.shape)}"
+            )
 
-    def _follow_settings(self, inputs: Sequence[Any]) -> dict[int, Any] | None:
-        """If an input without a time axis has changed, takes it up and returns the old ones."""
-        before, changed = self._settings, False
-        for position, old in before.items():
+    def _follow_settings(self, inputs: Sequence[Any]) -> None:
+        """Takes up any change in the inputs without a time axis."""
+        changed = False
+        for position, old in self._settings.items():
             new = inputs[position]
-            if not isinstance(old, Tensor):
-                if isinstance(new, Tensor) or new != old:
-                    raise ArgumentError(
-                        f"{self._name(position)} is no tensor, so it must stay {old!r}, got {new!r}"
-                    )
-                continue
-            _check_tensor(self._name(position), new)
-            if new.shape != old.shape or new.dtype != old.dtype:
-                raise self._refusal(position, new)
-            changed = changed or not torch.equal(new, old)
-        if not changed:
-            return None
-        self._adopt({position: _kept(inputs[position]) for position in before})
-        return before
+            if isinstance(old, Tensor):
+                self._check(position, new, old.shape, old.dtype)
+                changed = changed or not torch.equal(new, old)
+            elif isinstance(new, Tensor) or new != old:
+                raise ArgumentError(
+                    f"{self._name(position)} is no tensor, so it must stay {old!r}, got {new!r}"
+                )
+        if changed:
+            self._adopt({position: _kept(inputs[position]) for position in self._settings})
 
     def _adopt(self, settings: dict[int, Any]) -> None:
         for signal, frame in self._blueprint.constants(settings).items():
@@ -157,7 +135,7 @@ class Stream:
                     f"the model takes no input of {totals} samples: {why}. "
                     "Feed it more, or call reset()"
                 )
-            return self._run([0] * len(received), [0, (), (), 0] * len(received), True)
+            return self._blueprint.structured(self._state.flush())
 
     def reset(self) -> None:
         """Drops the signal so far."""
