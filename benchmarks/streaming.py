@@ -45,8 +45,8 @@ def _cached_in_torch(model: CachedAmp, chunk: Tensor) -> Call:
     return call
 
 
-def _cached_in_onnx_runtime(model: CachedAmp, chunk: Tensor) -> Call:
-    """Two sets of caches take turns as input and output, bound once, so that nothing is copied."""
+def _cached_in_onnx_runtime(model: CachedAmp, chunk: Tensor) -> dict[str, Call]:
+    """As it is usually called, and with two sets of caches that are bound once and take turns."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -70,11 +70,18 @@ def _cached_in_onnx_runtime(model: CachedAmp, chunk: Tensor) -> Call:
         bindings.append((binding, old))  # a binding does not keep its tensors alive
     turns = itertools.cycle(bindings)
 
-    def call() -> Tensor:
+    def bound() -> Tensor:
         session.run_with_iobinding(next(turns)[0])
         return output
 
-    return call
+    names = [port.name for port in session.get_inputs()]
+    arrays = [x.numpy() for x in (chunk, *model.empty_caches())]
+
+    def plain() -> Tensor:
+        result, *arrays[1:] = session.run(None, dict(zip(names, arrays, strict=True)))
+        return torch.from_numpy(result)
+
+    return {"onnxruntime": plain, "onnxruntime, bound": bound}
 
 
 def _slowest_over_median(live: dilconv.Stream, chunk: Tensor, count: int) -> float:
@@ -101,12 +108,12 @@ def amp(args: argparse.Namespace) -> Result:
     peak = machine.peak_rate.__wrapped__("float32", "cpu")
     for size in (AMP_CHUNK,) if args.smoke else (1, 16, AMP_CHUNK, 256):
         chunk = torch.randn(1, 1, size)
-        calls = {
+        calls: dict[str, Call] = {
             "dilconv": functools.partial(live, chunk),
             "torch": _cached_in_torch(cached, chunk),
         }
         if peers.installed("onnx", "onnxruntime"):
-            calls["onnxruntime"] = _cached_in_onnx_runtime(cached, chunk)
+            calls |= _cached_in_onnx_runtime(cached, chunk)
         if size == AMP_CHUNK:  # they start differently, and agree once the start has passed
             settled = [
                 [call() for _ in range(model.history // size + 2)][-1] for call in calls.values()
@@ -114,13 +121,12 @@ def amp(args: argparse.Namespace) -> Result:
             for output in settled[1:]:
                 torch.testing.assert_close(output, settled[0])
         times = timed(calls, args, 3)
+        engine = [seconds for name, seconds in times.items() if "onnxruntime" in name]
         result.rows.append(
             {
                 "samples": size,
                 **{name: seconds * 1e6 for name, seconds in times.items()},
-                "ratio": times["onnxruntime"] / times["dilconv"]
-                if "onnxruntime" in times
-                else None,
+                "ratio": min(engine) / times["dilconv"] if engine else None,
                 "% of peak": 100 * size * model.operations() / times["dilconv"] / peak,
                 "99.9% / median": _slowest_over_median(live, chunk, 50 if args.smoke else 5000),
             }
@@ -134,8 +140,8 @@ def amp(args: argparse.Namespace) -> Result:
         result.target(f"{name}, {AMP_CHUNK} samples", min, values, limit, at_most=at_most)
     result.notes.append(
         f"The peak is {peak / 1e9:.0f} GFLOP/s. dilconv streams the offline model; others run a "
-        "copy rewritten with caches. ONNX Runtime is exported for each chunk size, with its inputs "
-        "and outputs bound once. The ratio is ONNX Runtime's time over dilconv's."
+        "copy rewritten with caches. ONNX Runtime is exported for each chunk size. The ratio is "
+        "its faster time over dilconv's."
     )
     return result
 

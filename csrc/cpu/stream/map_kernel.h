@@ -47,12 +47,37 @@ DILCONV_INLINE Floats sine(Floats x) {
 
 // A minimax ratio of polynomials, good to 3.4 parts in 10^7, at a third of the cost of the route
 // through exp. Past 9 the ratio is held, and the product with x runs into the limit of 1.
-DILCONV_INLINE Floats rational_tanh(Floats x) {
-  const Floats square = x * x, limit = splat(81.36f), z = square < limit ? square : limit;
-  const Floats above = polynomial(z, 1.33842866e-8f, 2.063582e-5f, 0.0034974576f, 0.133826867f, 1);
-  const Floats below =
-      polynomial(z, 7.79024731e-7f, 3.28851718e-4f, 0.0258843601f, 0.467160076f, 1);
-  return clamp(x * above / below, -1, 1);
+// Its chain of steps is long, so several vectors take each step together.
+template <int Count>
+DILCONV_INLINE void rational_tanh(Floats (&x)[Count]) {
+  constexpr float kAbove[] = {1.33842866e-8f, 2.063582e-5f, 0.0034974576f, 0.133826867f, 1};
+  constexpr float kBelow[] = {7.79024731e-7f, 3.28851718e-4f, 0.0258843601f, 0.467160076f, 1};
+  // Bounds that the compiler cannot see through become minimums and maximums, not blends.
+  const Floats limit = in_register(splat(81.36f));
+  const Floats low = in_register(splat(-1.0f)), high = in_register(splat(1.0f));
+  Floats z[Count], above[Count], below[Count];
+  DILCONV_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    z[i] = x[i] * x[i];
+    z[i] = z[i] < limit ? z[i] : limit;
+    above[i] = splat(kAbove[0]);
+    below[i] = splat(kBelow[0]);
+  }
+  DILCONV_UNROLL
+  for (int power = 1; power < 5; ++power) {
+    DILCONV_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      above[i] = in_register(multiply_add(above[i], z[i], splat(kAbove[power])));
+      below[i] = in_register(multiply_add(below[i], z[i], splat(kBelow[power])));
+    }
+  }
+  DILCONV_UNROLL
+  for (int i = 0; i < Count; ++i) x[i] = in_register(x[i] * above[i] / below[i]);
+  DILCONV_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    x[i] = low > x[i] ? low : x[i];
+    x[i] = high < x[i] ? high : x[i];
+  }
 }
 
 template <Function F, class V>
@@ -88,7 +113,9 @@ DILCONV_INLINE V apply(V a, V b) {
   } else if constexpr ((F == sin || F == cos) && kSingle) {
     return sine<F>(a);
   } else if constexpr (F == tanh && kSingle) {
-    return rational_tanh(a);
+    Floats one[] = {a};
+    rational_tanh(one);
+    return one[0];
   } else if constexpr (F == tanh) {
     const V grown = DILCONV_TARGET::expm1(2 * clamp(a, -20, 20));
     return grown / (grown + 2);
@@ -113,7 +140,19 @@ void map(const stream::Map& arguments) {
   const Index whole = width / kLanes<Real> * kLanes<Real>;
   const int rest = width - whole;
   for (Index r = 0; r < rows; ++r, a += a_rows.step, b += b_rows.step, result += result_rows.step) {
-    for (Index c = 0; c < whole; c += kLanes<Real>) {
+    Index c = 0;
+    if constexpr (F == Function::tanh && std::is_same_v<Real, float>) {
+      constexpr int kTogether = 3;
+      for (; c + kTogether * kLanes<Real> <= whole; c += kTogether * kLanes<Real>) {
+        Floats x[kTogether];
+        DILCONV_UNROLL
+        for (int i = 0; i < kTogether; ++i) x[i] = load(a + c + i * kLanes<Real>);
+        rational_tanh(x);
+        DILCONV_UNROLL
+        for (int i = 0; i < kTogether; ++i) store(result + c + i * kLanes<Real>, x[i]);
+      }
+    }
+    for (; c < whole; c += kLanes<Real>) {
       store(result + c, apply<F>(load(a + c), load(b + c)));
     }
     if (rest) store(result + whole, apply<F>(load(a + whole, rest), load(b + whole, rest)), rest);

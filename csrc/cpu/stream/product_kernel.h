@@ -18,7 +18,6 @@ constexpr int kPanelVectors = kVectorRegisters / 8;
 constexpr int kMostTileRows = 8;
 // A sweep ends once it is this deep, which keeps its weights near the core and its rounding short.
 constexpr Index kSweepDepth = 256;
-constexpr int kUnroll = 4;
 
 constexpr int tile_rows(int vectors) { return 2 * vectors > kPanelVectors ? 6 : kMostTileRows; }
 
@@ -48,7 +47,9 @@ DILCONV_INLINE void add_products(Vec<Real> (&sums)[Height][Vectors], const Real*
   for (int r = 0; r < Height; ++r) {
     const Vec<Real> value = splat(a[r][k]);
     DILCONV_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(value, row[v], sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) {
+      sums[r][v] = multiply_add(value, row[v], sums[r][v]);
+    }
   }
 }
 
@@ -85,6 +86,7 @@ DILCONV_INLINE void transfer_tile(V (&sums)[Height][Vectors], Element* at, Index
 template <class Real, int Height, int Vectors>
 void sweep_tiles(Sweep<Real>& sweep, Index row, Index end) {
   constexpr int kWidth = Vectors * kLanes<Real>;
+  const Index ahead_step = sweep.ahead_step;
   for (; row < end; row += Height) {
     Vec<Real> sums[Height][Vectors];
     DILCONV_UNROLL
@@ -101,15 +103,14 @@ void sweep_tiles(Sweep<Real>& sweep, Index row, Index end) {
       a[0] = static_cast<const Real*>(tap.data) + row * tap.step + segment->offset;
       DILCONV_UNROLL
       for (int r = 1; r < Height; ++r) a[r] = a[r - 1] + tap.step;
-      const Index depth = segment->depth;
-      Index k = 0;
-      for (; k + kUnroll <= depth; k += kUnroll, weights += kUnroll * kWidth) {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += sweep.ahead_step;
-        DILCONV_UNROLL
-        for (int u = 0; u < kUnroll; ++u) add_products(sums, a, k + u, weights + u * kWidth);
+      // Unrolled, this makes GCC spill a sum.
+      for (Index k = 0, depth = segment->depth; k < depth; ++k, weights += kWidth) {
+        if constexpr (Vectors == kPanelVectors) {
+          __builtin_prefetch(ahead, 0, 2);
+          ahead += ahead_step;
+        }
+        add_products(sums, a, k, weights);
       }
-      for (; k < depth; ++k, weights += kWidth) add_products(sums, a, k, weights);
     }
     sweep.ahead = ahead;
 
@@ -157,7 +158,7 @@ void multiply(const Product& product) {
     if (product.side.data) sweep.addend.data = static_cast<Real*>(product.side.data) + column;
     sweep.result_step = product.result.step;
     sweep.last_lanes = columns - (vectors - 1) * kLanes<Real>;
-    sweep.ahead_step = (kUnroll * width * unsigned{sizeof(Real)} + tiles - 1) / tiles;
+    sweep.ahead_step = (width * unsigned{sizeof(Real)} + tiles - 1) / tiles;
     weights += width;
     do {
       sweep.weights = weights;
