@@ -51,7 +51,9 @@ def size(tensors):
 @pytest.mark.parametrize("build", RELEASED_KEYS)
 def test_the_keys_are_those_of_the_first_release(build):
     expected = [f"{layer}.{name}" for layer in RELEASED_KEYS[build] for name in PAIR]
-    assert list(dilconv.fuse(build()).state_dict()) == ["mean"] * (build is Configured) + expected
+    keys = list(dilconv.fuse(build()).state_dict())
+    # Before torch 2.14, a graph module saved non-persistent buffers too.
+    assert [key for key in keys if key != "mean"] == expected
 
 
 @each_model

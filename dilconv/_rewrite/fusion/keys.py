@@ -159,7 +159,8 @@ class FoldedKeys:
                         "load the weights into the stock model, and then fuse it"
                     )
         own = nn.Module.state_dict(model, keep_vars=True)
-        for key in [key for key in given if key not in own and key in self.saved]:
+        attributes = {*self.saved, *dict(model.named_buffers())} - own.keys()
+        for key in attributes & given.keys():
             operator.attrgetter(key)(model).copy_(given.pop(key))
         for key, value in own.items():  # a graph module saved only what it used
             given.setdefault(key, value)
