@@ -1,6 +1,8 @@
 // Every convolution plan, and the epilogue gradient's, against the plain-loop reference.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <map>
 
 #include "checker.h"
 #include "geometries.h"
@@ -44,11 +46,19 @@ double norm_of(const Values& values) {
   return std::sqrt(sum);
 }
 
+struct alignas(kWorkspaceAlignment) Aligned {
+  char bytes[kWorkspaceAlignment];
+};
+
+void pack(Plan plan, const std::vector<Memory>& buffers) {
+  plan.run = plan.packing.pack;
+  execute(plan, buffers);
+}
+
 class ConvCase {
  public:
-  explicit ConvCase(unsigned seed, bool aligned = false)
-      : random_(seed),
-        p_(aligned ? draw_aligned_depthwise(random_) : draw_geometry(seed % kFamilies, random_)) {
+  explicit ConvCase(unsigned seed, ConvProblem (*draw)(Random&) = nullptr)
+      : random_(seed), p_(draw ? draw(random_) : draw_geometry(seed % kFamilies, random_)) {
     p_.pass = static_cast<Pass>(seed / kFamilies % 3);
     quantized_ = p_.pass == Pass::forward && random_.one_in(4);
     p_.dtype = quantized_ ? DType::int8 : draw_float_type(random_);
@@ -56,15 +66,25 @@ class ConvCase {
     make_operands();
     make_epilogue();
     make_prologue();
+    frozen_ = kOnCpu && p_.pass != Pass::weight_grad && random_.one_in(3);
     compute_expected();
   }
 
   void run(const Configuration& configuration) {
     const char* pass =
         std::array{"forward", "input_grad", "weight_grad"}[static_cast<int>(p_.pass)];
+    Settings settings = configuration.settings;
+    settings.frozen = frozen_;
+    // With a small cache, even these problems are cut every way.
+    if (kOnCpu && random_.one_in(2)) settings.caches = {8 << 10, 64 << 10, 1 << 20, 2};
+    if (frozen_ && random_.one_in(4)) settings.most_packed_bytes = random_.between(0, 20000);
     for_each_accepting(pass, pass + describe() + "\n  " + configuration.name,
-                       backend::plan_conv(p_, configuration.settings),
-                       [&](const Plan& plan) { check(plan); });
+                       backend::plan_conv(p_, settings), [&](const Plan& plan) {
+                         if (plan.packing.bytes > (frozen_ ? settings.most_packed_bytes : 0)) {
+                           fail("the packed weight is larger than allowed");
+                         }
+                         check(plan);
+                       });
     if (!kOnCpu && p_.pass != Pass::weight_grad)
       require_refusal_of_prologue(configuration.settings);
   }
@@ -210,7 +230,21 @@ class ConvCase {
     tensors_[kPreactivation].poison();
     std::vector<Memory> buffers;
     for (const Tensor& tensor : tensors_) buffers.push_back(tensor.memory());
+    if (plan.packing.bytes > 0) buffers[kPackedWeight] = packed_weight(plan, buffers);
     execute(plan, buffers);
+  }
+
+  // Packed by the first plan with this layout, so that plans which wrongly share one fail.
+  Memory packed_weight(const Plan& plan, const std::vector<Memory>& buffers) {
+    std::vector<Aligned>& packed = packed_[plan.packing.layout];
+    if (!packed.empty()) return {packed.data(), plan.packing.bytes};
+    packed.resize(ceil_div(plan.packing.bytes, sizeof(Aligned)));
+    std::memset(packed.data(), 0xff, plan.packing.bytes);
+    std::vector<Memory> only_weights(kConvBuffers);
+    only_weights[kWeight] = buffers[kWeight];
+    only_weights[kPackedWeight] = {packed.data(), plan.packing.bytes};
+    pack(plan, only_weights);
+    return only_weights[kPackedWeight];
   }
 
   void check(const Plan& plan) {
@@ -239,7 +273,7 @@ class ConvCase {
                        " channels=" + to_string(p_.in_channels) + ">" + to_string(p_.out_channels) +
                        " activation=" + to_string(static_cast<int>(p_.epilogue.activation)) +
                        (p_.epilogue.side_after_activation ? " then side" : "") +
-                       (p_.prologue.any() ? " prologue" : "");
+                       (p_.prologue.any() ? " prologue" : "") + (frozen_ ? " frozen" : "");
     for (const Axis& a : p_.axes) {
       text += " (" + to_string(a.input) + ">" + to_string(a.output) + " k" + to_string(a.taps) +
               " s" + to_string(a.stride) + " d" + to_string(a.dilation) + " p" + to_string(a.pad) +
@@ -252,7 +286,8 @@ class ConvCase {
 
   Random random_;
   ConvProblem p_;
-  bool quantized_, integers_;
+  bool quantized_, integers_, frozen_;
+  std::map<std::string, std::vector<Aligned>> packed_;
   Format format_;
   std::array<Tensor, kConvBuffers> tensors_;
   Values argument_, expected_;
@@ -317,12 +352,51 @@ void run_epilogue_grad_case(unsigned seed) {
   }
 }
 
+// Every plan that packs a frozen weight takes its subnormal values for zeros.
+void run_subnormal_case(unsigned seed) {
+  Random random(seed);
+  ConvProblem p = draw_ordinary(random);
+  const auto& [d, h, w] = p.axes;
+  const auto make = [&](Shape shape, double value) {
+    Tensor tensor(DType::float32, shape, Format::channels_last, random);
+    tensor.fill([&] { return value; });
+    return tensor;
+  };
+  Tensor input = make({p.batch, p.groups * p.in_channels, d.input, h.input, w.input}, 0x1p100);
+  Tensor weight =
+      make({p.groups * p.out_channels, p.in_channels, d.taps, h.taps, w.taps}, 0x1p-130);
+  Tensor output = make({p.batch, p.groups * p.out_channels, d.output, h.output, w.output}, 0);
+  p.input = input.strides();
+  p.weight = weight.strides();
+  p.output = output.strides();
+  const Values zeros = output.values();
+  Settings settings = configurations(seed).back().settings;
+  settings.frozen = true;
+  const auto check = [&](const Plan& plan) {
+    if (plan.packing.bytes == 0) return;
+    std::vector<Aligned> packed(ceil_div(plan.packing.bytes, sizeof(Aligned)));
+    std::vector<Memory> buffers{input.memory(), weight.memory(), output.memory()};
+    buffers.resize(kConvBuffers);
+    buffers[kPackedWeight] = {packed.data(), plan.packing.bytes};
+    pack(plan, buffers);
+    output.poison();
+    execute(plan, buffers);
+    compare("result of subnormal weights", output, zeros, DType::float32, 0);
+  };
+  for_each_accepting("forward", "subnormal weights", backend::plan_conv(p, settings), check);
+}
+
 void run_case(unsigned seed) {
   ConvCase conv(seed);
   for (const Configuration& configuration : configurations(seed / (3 * kFamilies))) {
     conv.run(configuration);
   }
-  if (!kOnCpu) ConvCase(seed, true).run(configurations(seed)[0]);
+  if (!kOnCpu) ConvCase(seed, draw_aligned_depthwise).run(configurations(seed)[0]);
+  if (kOnCpu && seed % 3 == 0) {
+    ConvCase ordinary(seed, draw_ordinary);
+    for (const Configuration& configuration : configurations(seed)) ordinary.run(configuration);
+  }
+  if (kOnCpu && seed % 16 == 0) run_subnormal_case(seed);
   if (seed % 7 == 0) run_epilogue_grad_case(seed);
 }
 

@@ -87,6 +87,49 @@ ConvProblem draw_geometry(int family, Random& random) {
   }
 }
 
+ConvProblem draw_ordinary(Random& random) {
+  enum Kind { pointwise, stem, filter_bank, upsampling, small_groups };
+  const auto kind = static_cast<Kind>(random.between(pointwise, small_groups));
+  for (;;) {
+    ConvProblem p;
+    p.rank = kind == filter_bank ? 1 : random.pick({1, 2, 2, 3});
+    p.batch = random.pick({1, 1, 2, 3});
+    p.groups = random.pick({1, 1, 1, 2});
+    p.in_channels = near_tile_edge(random, {2, 16, 32, 48, 80, 144, 304, 544});
+    p.out_channels = near_tile_edge(random, {2, 8, 16, 32, 64, 80, 144, 304});
+    if (kind == stem || kind == filter_bank) p.in_channels = random.between(1, 3);
+    if (kind == small_groups) {
+      p.groups = near_tile_edge(random, {8, 16, 32, 48});
+      p.in_channels = random.pick({1, 1, 2, 3, 4, 8, 16});
+      p.out_channels = random.pick<Index>({p.in_channels, p.in_channels, 1, 2, 5});
+    }
+    for (int a = kAxes - p.rank; a < kAxes; ++a) {
+      Axis& axis = p.axes[a];
+      axis.stride = kind == filter_bank  ? random.pick({1, 5, 16, 64})
+                    : kind == upsampling ? random.pick({2, 2, 3, 4, 8})
+                                         : random.pick({1, 1, 1, 2});
+      axis.taps = kind == pointwise     ? 1
+                  : kind == filter_bank ? random.pick({10, 32, 65, 256, 520})
+                  : kind == upsampling
+                      ? random.pick({axis.stride, axis.stride + 1, 2 * axis.stride})
+                      : random.pick({2, 3, 3, 5});
+      axis.pad = random.pick<Index>({0, axis.taps / 2});
+      axis.output =
+          p.rank == 1 ? random.pick({1, 2, 7, 16, 49, 160, 600}) : random.pick({1, 3, 7, 8, 16});
+      axis.input = std::max<Index>(1, axis.source(axis.output - 1, axis.taps) - axis.pad +
+                                          random.between(0, axis.stride - 1));
+    }
+    const double samples = 1.0 * p.batch * p.groups;
+    const double weights = 1.0 * p.in_channels * p.out_channels * p.taps();
+    const double elements =
+        samples * std::max(p.input_cells() * p.in_channels, p.output_cells() * p.out_channels);
+    if (samples * p.output_cells() * weights <= kMostProducts &&
+        std::max(elements, p.groups * weights) <= kMostElements) {
+      return p;
+    }
+  }
+}
+
 ConvProblem draw_aligned_depthwise(Random& random) {
   for (;;) {
     ConvProblem p;

@@ -13,4 +13,7 @@ ConvProblem draw_geometry(int family, Random& random);
 // A small one whose groups and last axis go by fours, as vector loads need.
 ConvProblem draw_aligned_depthwise(Random& random);
 
+// An undilated one: pointwise and deep, a stem, a filter bank, an upsampling or small groups.
+ConvProblem draw_ordinary(Random& random);
+
 }  // namespace dilconv::test

@@ -6,7 +6,16 @@ namespace dilconv::cpu {
 namespace {
 
 using Algorithm = std::vector<Plan> (*)(const Conv&, const Settings&);
-constexpr Algorithm kAlgorithms[] = {plan_depthwise, plan_narrow, plan_winograd, plan_direct};
+
+struct Listing {
+  Algorithm plan;
+  // Whether it computes all residues of a strided input gradient together, as an upsampling.
+  bool upsamples = false;
+};
+constexpr Listing kAlgorithms[] = {{plan_depthwise}, {plan_grouped, true}, {plan_narrow},
+                                   {plan_winograd},  {plan_matrix},        {plan_direct, true}};
+// With more residues, even the smallest block of such an algorithm would be too large.
+constexpr Index kMostUpsampling = 512;
 
 void* advanced(void* buffer, Index bytes) {
   return buffer ? static_cast<char*>(buffer) + bytes : nullptr;
@@ -78,15 +87,16 @@ Plan in_sequence(std::vector<Plan> steps) {
   return whole;
 }
 
-std::vector<Plan> plan_input_grad(Algorithm algorithm, const Phases& phases,
-                                  const Settings& settings) {
-  if (!phases.leaves_gaps && phases.phases.size() == 1) {
-    std::vector<Plan> plans = algorithm(phases.phases[0].conv, settings);
-    for (Plan& plan : plans) {
-      if (plan.refusal.empty()) plan = as_input_grad(std::move(plan), phases.phases[0]);
-    }
-    return plans;
+std::vector<Plan> plan_phase(Algorithm algorithm, const Phase& phase, const Settings& settings) {
+  std::vector<Plan> plans = algorithm(phase.conv, settings);
+  for (Plan& plan : plans) {
+    if (plan.refusal.empty()) plan = as_input_grad(std::move(plan), phase);
   }
+  return plans;
+}
+
+std::vector<Plan> plan_phases(Algorithm algorithm, const Phases& phases, const Settings& settings) {
+  if (phases.is_one_pass()) return plan_phase(algorithm, phases.phases[0], settings);
   std::vector<Plan> steps;
   if (phases.leaves_gaps) {
     steps.push_back(as_input_grad(plan_fill(phases.whole, settings), {phases.whole}));
@@ -97,11 +107,28 @@ std::vector<Plan> plan_input_grad(Algorithm algorithm, const Phases& phases,
     steps.back().algorithm = answer.algorithm;
   }
   for (const Phase& phase : phases.phases) {
-    Plan step = algorithm(phase.conv, settings).front();
-    if (!step.refusal.empty()) return {step};
-    steps.push_back(as_input_grad(std::move(step), phase));
+    steps.push_back(plan_phase(algorithm, phase, settings).front());
+    if (!steps.back().refusal.empty()) return {steps.back()};
   }
-  return {in_sequence(std::move(steps))};
+  Plan whole = in_sequence(std::move(steps));
+  if (whole.packing.bytes <= settings.most_packed_bytes) return {whole};
+  return plan_phases(algorithm, phases, without_freezing(settings));
+}
+
+std::vector<Plan> plan_input_grad(const Listing& algorithm, const Phases& phases,
+                                  const std::optional<Conv>& upsampling, const Settings& settings) {
+  if (algorithm.plan == plan_matrix) {
+    // It folds its products into the result, unless each lands on a cell of its own anyway.
+    const bool pointwise = phases.is_one_pass() && phases.phases[0].conv.taps() == 1;
+    if (pointwise) return plan_phase(plan_matrix, phases.phases[0], settings);
+    if (upsampling) return plan_phase(plan_matrix, {*upsampling}, settings);
+    return {declined("matrix", "a stride with a dilation, or over 4096 residues")};
+  }
+  if (algorithm.upsamples && upsampling && !phases.is_one_pass() &&
+      upsampling->upsampling() <= kMostUpsampling) {
+    return plan_phase(algorithm.plan, {*upsampling}, settings);
+  }
+  return plan_phases(algorithm.plan, phases, settings);
 }
 
 }  // namespace
@@ -109,10 +136,11 @@ std::vector<Plan> plan_input_grad(Algorithm algorithm, const Phases& phases,
 std::vector<Plan> plan_conv(const ConvProblem& problem, const Settings& settings) {
   const bool input_grad = problem.pass == Pass::input_grad;
   const Phases phases = input_grad ? to_phases(problem) : Phases{};
+  const std::optional<Conv> upsampling = input_grad ? to_upsampling(problem) : std::nullopt;
   std::vector<Plan> plans;
-  for (const Algorithm algorithm : kAlgorithms) {
-    for (Plan& plan : input_grad ? plan_input_grad(algorithm, phases, settings)
-                                 : algorithm(to_conv(problem), settings)) {
+  for (const Listing& algorithm : kAlgorithms) {
+    for (Plan& plan : input_grad ? plan_input_grad(algorithm, phases, upsampling, settings)
+                                 : algorithm.plan(to_conv(problem), settings)) {
       plans.push_back(std::move(plan));
     }
   }

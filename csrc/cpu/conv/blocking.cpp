@@ -51,6 +51,7 @@ bool Blocking::grow(Cut& cut, double factor) {
   if (parts == 1) return false;
   const auto fewer = static_cast<Index>(std::ceil(parts / factor));
   cut.size = ceil_div(cut.total, std::min(fewer, parts - 1));
+  if (&cut == cuts_) cut.size = std::min(round_up(cut.size, limits_.row_multiple), cut.total);
   if (fits()) return true;
   cut = before;
   return false;
@@ -125,6 +126,19 @@ Block Blocking::block(Index index) const {
   for (Box* box : {&block.input, &block.output}) {
     box->row = round_up(box->axes[2].size(), limits_.row_alignment);
   }
+  return block;
+}
+
+Block upsampled(const Conv& conv, Block block) {
+  for (int a = 0; a < kAxes; ++a) {
+    const Index factor = conv.upsampling(a);
+    if (factor == 1) continue;
+    // A strided axis is not dilated, so its slots are neighbouring positions.
+    Lattice& outputs = block.output.axes[a];
+    outputs = {outputs.origin * factor, 1, 1, outputs.size() * factor, 1};
+    block.outputs[a] = outputs.slots_below(conv.axes[a].output);
+  }
+  block.output.row = block.output.axes[2].size();
   return block;
 }
 

@@ -59,6 +59,9 @@ struct Block {
   }
 };
 
+// A block of conv.windows(), with each window's place taken by the outputs that share it.
+Block upsampled(const Conv& conv, Block windows);
+
 struct BlockLimits {
   // In cells. The smallest block is taken even if it exceeds them.
   double inputs, outputs;
@@ -69,6 +72,8 @@ struct BlockLimits {
   Index row_alignment = 1;
   // What starting a contiguous run costs, in cells.
   double run_overhead = 8;
+  // A row without taps is cut at multiples of this, where that leaves a choice.
+  Index row_multiple = 1;
 };
 
 // What the copies of one tensor add up to over all blocks.

@@ -4,7 +4,6 @@
 
 #include "core/conv_problem.h"
 #include "core/plan.h"
-#include "cpu/conv/winograd/points.h"
 #include "cpu/runtime/lookahead.h"
 
 namespace dilconv::cpu {
@@ -28,6 +27,28 @@ struct RowPair {
   Index a, c;
 };
 
+// clamp(scale * sum + side_scale * side + bias), or with `side_last` the side term added to the
+// clamp of the rest.
+template <class Real>
+struct Scaling {
+  const Real* scales;  // per channel, or null for `scale`
+  const Real* bias;    // per channel, or null
+  Real scale, side_scale;
+  Real lowest, highest;
+  bool integer_sums;  // they hold int32
+  bool side_last = false;
+};
+
+// A Scaling that a product applies to its registers, as it stores them in the output itself.
+template <class Real>
+struct TileScaling {
+  Scaling<Real> scaling;
+  bool clamps, adds_side;
+  std::uintptr_t side_distance;  // in bytes, from an output to its side input
+  Index first_channel = 0;       // of the product's first column or row
+  bool channel_per_row = false;
+};
+
 // c[r][v] (+)= the sum over segments s and k < s.depth of
 //   a[r * a_row + s.a + k * a_step] * vector v of b[s.b + k * b_step].
 template <class Real>
@@ -43,6 +64,7 @@ struct Product {
   bool accumulate = false;
   const Real* start = nullptr;  // otherwise: a row to add to each, if not null
   Lookahead* lookahead = nullptr;
+  const TileScaling<Real>* scaling = nullptr;  // only for Kernels::plain
 };
 
 constexpr int kProductRows = 6;
@@ -59,18 +81,6 @@ struct RowProducts {
   const Segment* segments;
   Index segment_count;
   Lookahead* lookahead;
-};
-
-// clamp(scale * sum + side_scale * side + bias), or with `side_last` the side term added to the
-// clamp of the rest.
-template <class Real>
-struct Scaling {
-  const Real* scales;  // per channel, or null for `scale`
-  const Real* bias;    // per channel, or null
-  Real scale, side_scale;
-  Real lowest, highest;
-  bool integer_sums;  // they hold int32
-  bool side_last = false;
 };
 
 // A Prologue on the values of a staged Patch, whose neighbours in the buffer keep their values.
@@ -139,10 +149,23 @@ struct DepthwiseRow {
   Index weight_vector;
   const DepthwiseTile* tiles;
   Index tile_count;
-  const Range* live_slots;     // per tap along the row
-  const Finish<Real>* finish;  // null: sums are stored as they are
+  const Range* live_slots;  // per tap along the row
+  // With neither, sums are stored as they are. With both, the Finish adds only its activation.
+  const TileScaling<Real>* scaling;
+  const Finish<Real>* finish;
   Lookahead* lookahead;
 };
+
+namespace winograd {
+
+constexpr int kFewestPoints = 3;
+constexpr int kMostPoints = 8;
+
+// In the notation of winograd/points.h. Into the Winograd domain: B, scale * E_r and E_m. Out of
+// it: the last two transposed.
+enum Transform { kFromInput, kFromWeight, kFromOutput, kToWeight, kToOutput, kTransforms };
+
+}  // namespace winograd
 
 // A one-axis Winograd transform of lines[0] x lines[1] lines, each `vectors` wide.
 struct LineTransform {
@@ -174,6 +197,18 @@ struct Multiplier {
                     Index width) = nullptr;
 };
 
+// The arguments of kernels that only one algorithm calls are defined in its folder.
+template <class Real>
+struct MatrixProduct;
+template <class Real>
+struct Gather;
+template <class Real>
+struct ScatterAdd;
+template <class Real>
+struct LaneProduct;
+template <class Real>
+struct Regrouping;
+
 constexpr int kStoredTypes = static_cast<int>(DType::int8) + 1;
 
 template <class Real>
@@ -191,6 +226,12 @@ struct Kernels {
   // `bfloat16_dot` and `int8_dot` need processor extensions.
   Multiplier<Real> plain, bfloat16_dot, int8_dot, int8_pairs;
   void (*row_products)(const RowProducts<Real>&) = nullptr;
+  void (*multiply_matrices)(const MatrixProduct<Real>&) = nullptr;
+  void (*dot_matrices)(const MatrixProduct<Real>&) = nullptr;
+  void (*gather)(const Gather<Real>&) = nullptr;
+  void (*scatter_add)(const ScatterAdd<Real>&) = nullptr;
+  void (*multiply_lanes)(const LaneProduct<Real>&) = nullptr;
+  void (*regroup)(const Regrouping<Real>&) = nullptr;
   // By whether it is the weight gradient's, then by form.
   void (*depthwise[2][kDepthwiseForms])(const DepthwiseRow<Real>&) = {};
   // By kind, number of points and length outside the Winograd domain. float only.
@@ -202,6 +243,8 @@ struct Kernels {
   // Counts are multiples of `lanes` from here on.
   void (*affine)(const Affine<Real>&) = nullptr;
   void (*activate)(Activation, Real slope, Real* values, Index count) = nullptr;
+  void (*activate_rows)(Activation, Real slope, Real* values, Index rows, Index pitch,
+                        Index count) = nullptr;
   void (*activation_grad)(Activation, Real slope, Real* grad, const Real* saved,
                           Index count) = nullptr;
   // sums[c] += values[r * pitch + c] over the rows, for c < count.

@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/conv/staging/staging.h"
+#include "cpu/conv/blocking.h"
+#include "cpu/conv/conv_kernels.h"
 #include "cpu/runtime/caches.h"
 #include "cpu/runtime/threads.h"
 
@@ -76,6 +77,11 @@ double copy_cycles(const Kernels<Real>& kernels, const Conv& conv, const Strides
 // For BlockLimits. A channels-first run is a separate stretch of memory for every channel.
 inline double run_overhead(const Conv& conv) {
   return is_planar(conv.input) || is_planar(conv.output) ? 24 : 8;
+}
+
+// What a block's outputs move, given the Blocking of conv.windows().
+inline Traffic upsampled_traffic(const Conv& conv, const Blocking& blocking) {
+  return {conv.outputs(), blocking.output_traffic().run * conv.upsampling(2), 1};
 }
 
 // What is left of a copy's cycles when the tensor is used in place: its memory still has to move.

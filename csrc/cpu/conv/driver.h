@@ -5,7 +5,9 @@
 
 #include "core/plan.h"
 #include "cpu/conv/cost.h"
+#include "cpu/conv/packed_buffer.h"
 #include "cpu/conv/problem.h"
+#include "cpu/conv/staging/staging.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/workspace.h"
 
@@ -14,6 +16,8 @@ namespace dilconv::cpu {
 std::vector<Plan> plan_direct(const Conv& conv, const Settings& settings);
 std::vector<Plan> plan_narrow(const Conv& conv, const Settings& settings);
 std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings);
+std::vector<Plan> plan_grouped(const Conv& conv, const Settings& settings);
+std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings);
 std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings);
 
 Plan plan_direct_weight_grad(const Conv& conv, const Settings& settings);
@@ -22,7 +26,8 @@ Plan plan_direct_repair(const Conv& conv, const Settings& settings);
 // Writes the epilogue of a zero sum to every output.
 Plan plan_fill(const Conv& conv, const Settings& settings);
 
-// What every algorithm's driver holds. A driver's constructor plans, and its run() computes.
+// What every algorithm's driver holds. A driver's constructor plans, and its run() computes. One
+// that reserves `packed` has a pack_weights() too, which fills it before run() is called.
 template <class Real>
 struct Driver {
   Driver(const Conv& problem, const Settings& settings)
@@ -65,23 +70,47 @@ struct Driver {
     return share * core_cache_bytes(conv.caches) / (width * sizeof(Real));
   }
 
+  // Calls pack(part, worker) for the parts of the packed weight, on the threads worth waking.
+  template <class Pack>
+  void for_each_packed_part(const Launch& launch, Index parts, const Pack& pack) const {
+    for_each_task(launch, packing_workers(), parts, pack);
+  }
+  // What packing adds to a run, given the cycles that it takes one thread.
+  double packing_cycles(double work, Index parts) const {
+    if (packed.frozen()) return 0;
+    return elapsed(work + packed.bytes() * cycles_per_byte(conv.caches, packed.bytes()), parts,
+                   packing_workers());
+  }
+  int packing_workers() const {
+    return static_cast<int>(
+        std::clamp<double>(packed.bytes() / (32 * kKiB), 1, workspace.workers()));
+  }
+
   Conv conv;
   const Kernels<Real>& kernels;
   Workspace workspace;
   Slot<Lookahead::Entry> lookahead_storage;
   Blocking blocking;
+  PackedBuffer<Real> packed;
   double cycles = 0;
 };
 
 template <class Algorithm>
 Plan to_plan(const char* name, Algorithm algorithm) {
   const auto shared = std::make_shared<const Algorithm>(std::move(algorithm));
-  return {name,
-          "",
-          "",
-          shared->cycles / kCyclesPerSecond,
-          shared->workspace.bytes(),
-          [shared](const Buffers& buffers, const Launch& launch) { shared->run(buffers, launch); }};
+  Plan plan{
+      name,
+      "",
+      "",
+      shared->cycles / kCyclesPerSecond,
+      shared->workspace.bytes(),
+      [shared](const Buffers& buffers, const Launch& launch) { shared->run(buffers, launch); }};
+  if constexpr (requires { &Algorithm::pack_weights; }) {
+    shared->packed.attach(plan, [shared](const Buffers& buffers, const Launch& launch) {
+      shared->pack_weights(buffers, launch);
+    });
+  }
+  return plan;
 }
 
 // Picks the type that sums are kept in.

@@ -33,14 +33,17 @@ void for_each_live_stretch(const Conv& conv, const Block& block, Index depth,
                            const std::function<void(Index, std::vector<Segment>&)>& visit);
 
 // Runs a product whose segments are equally deep, at most `longest` of its reduction at a time.
+// Its scaling waits for the last of them.
 template <class Real>
 void multiply_in_stages(const Multiplier<Real>& multiplier, Product<Real> product,
                         const std::vector<Segment>& segments, Index longest) {
   const auto count = static_cast<Index>(segments.size());
   const bool short_enough = count == 0 || count * segments[0].depth <= longest;
   const Index stage = short_enough ? count : std::max<Index>(1, longest / segments[0].depth);
+  const TileScaling<Real>* const scaling = product.scaling;
   Index done = 0;
   do {
+    product.scaling = done + stage >= count ? scaling : nullptr;
     product.segments = segments.data() + done;
     product.segment_count = std::min(stage, count - done);
     multiplier.multiply(product);

@@ -67,6 +67,16 @@ Conv as_posed(const ConvProblem& problem) {
   return conv;
 }
 
+// An input gradient reads the output, writes the input and sums over the weight's other channels.
+Conv with_roles_swapped(const ConvProblem& input_grad) {
+  Conv conv = as_posed(input_grad);
+  conv.pass = Pass::forward;
+  std::swap(conv.input, conv.output);
+  std::swap(conv.in_channels, conv.out_channels);
+  std::swap(conv.weight.batch, conv.weight.channel);
+  return conv;
+}
+
 // One residue of an input gradient along one axis.
 struct AxisPhase {
   Axis axis;
@@ -96,11 +106,32 @@ std::vector<AxisPhase> axis_phases(const Axis& axis, Index period) {
 
 double Conv::live_share(int a) const {
   // A sample of taps will do for an estimate.
-  const Axis& axis = axes[a];
+  const Axis& axis = transposes ? (*transposes)[a] : axes[a];
   const Index step = ceil_div(axis.taps, 32);
   double live = 0;
   for (Index tap = 0; tap < axis.taps; tap += step) live += axis.live_outputs(tap).size();
-  return live / ceil_div(axis.taps, step) / axis.output;
+  return live / ceil_div(axis.taps, step) / axes[a].output;
+}
+
+// Window j holds the outputs from j * stride on. Its last tap reads the last input that reaches
+// any of them, and its first tap the first.
+Conv Conv::windows() const {
+  Conv coarse = *this;
+  coarse.transposes.reset();
+  for (int a = 0; transposes && a < kAxes; ++a) {
+    const Axis& axis = (*transposes)[a];
+    const Index pad = floor_div((axis.taps - 1) * axis.dilation - axis.pad, axis.stride);
+    const Index taps = axis.stride == 1 ? axis.taps : pad + ceil_div(axis.pad, axis.stride) + 1;
+    coarse.axes[a] = {axis.output, ceil_div(axis.input, axis.stride), taps, 1, axis.dilation, pad};
+  }
+  return coarse;
+}
+
+bool Conv::dilated() const {
+  for (int a = 0; a < kAxes; ++a) {
+    if ((transposes ? (*transposes)[a] : axes[a]).dilation > 1) return true;
+  }
+  return false;
 }
 
 bool Conv::addresses_in_place() const {
@@ -147,7 +178,8 @@ std::optional<Conv> as_words(const Conv& conv, Strides Conv::* tensor, int chann
 Conv with_row_taps_as_channels(const Conv& conv) {
   const Axis& row = conv.axes[2];
   const bool adjacent = row.dilation == 1 && row.stride <= row.taps && row.output > 1;
-  if (!adjacent || conv.in_channels > 8 || row.taps == 1 || row.taps > 16) return conv;
+  if (conv.transposes || !adjacent) return conv;
+  if (conv.in_channels > 8 || row.taps == 1 || row.taps > 16) return conv;
   Conv folded = conv;
   folded.in_channels *= row.taps;
   folded.axes[2] = {row.output, row.output};
@@ -161,11 +193,7 @@ Conv to_conv(const ConvProblem& problem) {
 }
 
 Phases to_phases(const ConvProblem& problem) {
-  Conv base = as_posed(problem);
-  base.pass = Pass::forward;
-  std::swap(base.input, base.output);
-  std::swap(base.in_channels, base.out_channels);
-  std::swap(base.weight.batch, base.weight.channel);
+  Conv base = with_roles_swapped(problem);
 
   Phases result;
   result.whole = base;
@@ -195,6 +223,21 @@ Phases to_phases(const ConvProblem& problem) {
   simplify(result.whole);
   for (Phase& phase : result.phases) simplify(phase.conv);
   return result;
+}
+
+std::optional<Conv> to_upsampling(const ConvProblem& problem) {
+  constexpr double kMostResidues = 4096;
+  Conv conv = with_roles_swapped(problem);
+  conv.transposes.emplace();
+  double residues = 1;
+  for (int a = 0; a < kAxes; ++a) {
+    Axis& axis = (*conv.transposes)[a] = problem.axes[a];
+    drop_unused_steps(axis);
+    residues *= axis.stride;
+    if (residues > kMostResidues || (axis.stride > 1 && axis.dilation > 1)) return {};
+    conv.axes[a] = {axis.output, axis.input, axis.taps};
+  }
+  return conv;
 }
 
 }  // namespace dilconv::cpu

@@ -80,8 +80,20 @@ DILCONV_INLINE void store_raw(void* target, V value, int count) {
   }
 #elif defined(DILCONV_AVX2)
   if constexpr (sizeof(V) == 32 && sizeof(LaneOf<V>) >= 4) {
-    const auto mask = (__m256i)(Vec<int>{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
-    return _mm256_maskstore_ps(static_cast<float*>(target), mask, (__m256)value);
+    // In pieces, because a masked store takes AMD processors a dozen cycles or more.
+    if (bytes == 32) return store_raw(target, value);
+    auto* to = static_cast<char*>(target);
+    __m128 rest = _mm256_castps256_ps128((__m256)value);
+    if (bytes & 16) {
+      store_raw(std::exchange(to, to + 16), rest);
+      rest = _mm256_extractf128_ps((__m256)value, 1);
+    }
+    if (bytes & 8) {
+      store_raw(std::exchange(to, to + 8), ((__m128d)rest)[0]);
+      rest = _mm_movehl_ps(rest, rest);
+    }
+    if (bytes & 4) store_raw(to, rest[0]);
+    return;
   }
 #endif
   std::memcpy(target, &value, bytes);

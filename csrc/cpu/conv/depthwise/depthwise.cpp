@@ -6,6 +6,7 @@
 // stretches of memory.
 #include "cpu/conv/depthwise/rows.h"
 #include "cpu/conv/driver.h"
+#include "cpu/conv/output_classes.h"
 #include "cpu/conv/split_sums.h"
 #include "cpu/conv/staging/output_writer.h"
 
@@ -26,7 +27,6 @@ class Depthwise : public Driver<Real> {
 
   Depthwise(const Conv& problem, const Settings& settings, Index channels, bool in_place)
       : Base(problem, settings), in_place_(in_place) {
-    const bool planar = is_planar(conv.input) && is_planar(conv.output);
     chunks_ = Chunks(conv.groups, channels, kernels.lanes);
     const Index width = chunks_.width;
     const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
@@ -34,7 +34,7 @@ class Depthwise : public Driver<Real> {
         conv, {.inputs = in_place ? 0x1p40 : cache_room(0.57, width),
                .outputs = std::min(in_place ? kMostOutputs : cache_room(0.214, width), share),
                .row_jump = 2,
-               .run_overhead = planar ? 16.0 : 4.0});
+               .run_overhead = run_overhead(conv)});
     input_slice_ = spread_pitch<Real>(blocking.input_cells() * kernels.lanes);
     output_slice_ = spread_pitch<Real>(blocking.output_cells() * kernels.lanes);
     const Index vectors = width / kernels.lanes;
@@ -67,7 +67,7 @@ class Depthwise : public Driver<Real> {
     }
     const Index most = chunks_[0].size();
     const double copying =
-        copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), most, false) +
+        copy_cycles(kernels, conv, conv.input, unpadded_traffic(conv, blocking), most, false) +
         copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), most, false);
     const double work =
         chunks_.count *
@@ -75,15 +75,28 @@ class Depthwise : public Driver<Real> {
          (in_place ? kInPlaceShare : 1) * copying + blocking.count() * kBlockCycles);
     const int workers = workspace.workers();
     if (conv.pass == Pass::forward) {
-      weights_ = workspace.template per_worker<Real>(conv.taps() * width);
+      this->packed.reserve(chunks_.count * conv.taps() * width, settings, workspace,
+                           {kernels.lanes, in_place && conv.groups % kernels.lanes != 0});
       spare_ = workspace.template per_worker<Real>(staged_vectors * output_slice_);
-      this->cycles = elapsed(work, chunks_.count * blocking.count(), workers);
+      this->cycles =
+          elapsed(work, chunks_.count * blocking.count(), workers) +
+          this->packing_cycles(chunks_.count * vectors * (150 + 4 * conv.taps()), chunks_.count);
     } else {
       sums_ = SplitSums<Real>({chunks_.count, blocking.count(), 1, conv.taps() * width,
                                rows * tiles / blocking.count()},
                               workspace);
       this->cycles = elapsed(work * sums_.imbalance(), workers, workers);
     }
+  }
+
+  void pack_weights(const Buffers& buffers, const Launch& launch) const {
+    this->for_each_packed_part(launch, chunks_.count, [&](Index chunk, int) {
+      const Range channels = chunks_[chunk];
+      for (Index c = 0; c < channels.size(); c += kernels.lanes) {
+        weights_of(channels, c, packed_weights(buffers, launch, channels))
+            .load(kernels, conv, buffers[kWeight]);
+      }
+    });
   }
 
   void run(const Buffers& buffers, const Launch& launch) const {
@@ -99,10 +112,7 @@ class Depthwise : public Driver<Real> {
       const Range channels = chunks_[chunk];
       const Block block = blocking.block(index);
       if (block.empty()) return;
-      Real* const weights = workspace.at(weights_, launch, worker);
-      for (Index c = 0; c < channels.size(); c += kernels.lanes) {
-        weights_of(channels, c, weights).load(kernels, conv, buffers[kWeight]);
-      }
+      Real* const weights = packed_weights(buffers, launch, channels);
       Lookahead lookahead = this->new_lookahead(launch, worker);
       if (in_place_) return sweep(buffers, launch, worker, block, channels, weights, lookahead);
       const OutputWriter<Real> writer(kernels, conv, buffers, block,
@@ -138,6 +148,10 @@ class Depthwise : public Driver<Real> {
         });
   }
 
+  Real* packed_weights(const Buffers& buffers, const Launch& launch, Range channels) const {
+    return this->packed.at(buffers, workspace, launch) + channels.begin * conv.taps();
+  }
+
   Staged<Real> staged(Slot<Real> slot, Index slice_stride, const Launch& launch, int worker) const {
     return {workspace.at(slot, launch, worker), kernels.lanes, false, kernels.lanes, slice_stride};
   }
@@ -157,8 +171,9 @@ class Depthwise : public Driver<Real> {
   void sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
              Range channels, Real* weights, Lookahead& lookahead) const {
     const Index lanes = kernels.lanes;
-    const Placement input{block.input, in_place_ ? &conv.input : nullptr, lanes};
-    const Placement output{block.output, in_place_ ? &conv.output : nullptr, lanes};
+    const Block unpadded = without_padding(conv, block);
+    const Placement input{block.input, unpadded.input, in_place_ ? &conv.input : nullptr, lanes};
+    const Placement output{block.output, block.output, in_place_ ? &conv.output : nullptr, lanes};
     const std::vector<DepthwiseTile> tiles = depthwise_tiles(conv, block, form_, input, output);
     const std::vector<Line> lines[] = {depthwise_lines(conv, block, 0, input, output),
                                        depthwise_lines(conv, block, 1, input, output)};
@@ -180,8 +195,15 @@ class Depthwise : public Driver<Real> {
     row.tiles = tiles.data();
     row.tile_count = tiles.size();
     row.live_slots = live_slots.data();
-    row.finish = in_place_ && has_epilogue(conv, buffers) ? &finish : nullptr;
-    row.lookahead = &lookahead;
+    // An activation is applied in the tensor, so no vector may overlap another.
+    const bool activates = finish.activation != Activation::none;
+    std::optional<TileScaling<Real>> scaling;
+    if (in_place_ && has_epilogue(conv, buffers)) {
+      if (!activates || channels.size() % lanes == 0) scaling = tile_scaling<Real>(conv, buffers);
+      row.scaling = scaling ? &*scaling : nullptr;
+      row.finish = activates || !scaling ? &finish : nullptr;
+    }
+    row.lookahead = lookahead.size() > 0 ? &lookahead : nullptr;
     // The row kernels count their work in cells.
     lookahead.spread_over(block.output.cells() * ceil_div(channels.size(), lanes));
 
@@ -211,7 +233,7 @@ class Depthwise : public Driver<Real> {
     }
     const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
     const Staged<Real> outputs = staged(outputs_, output_slice_, launch, worker);
-    Region::input(conv, block, Zeros::none).load_input(kernels, buffers, channels, inputs);
+    Region::input(conv, unpadded, Zeros::none).load_input(kernels, buffers, channels, inputs);
     for (Index c = 0; c < channels.size(); c += lanes) {
       run_rows(inputs.at(0, c), outputs.at(0, c), weights + c * conv.taps());
     }
@@ -221,7 +243,7 @@ class Depthwise : public Driver<Real> {
   DepthwiseForm form_ = kNeighbours;
   Chunks chunks_;
   Index input_slice_, output_slice_;
-  Slot<Real> inputs_, outputs_, weights_, spare_;
+  Slot<Real> inputs_, outputs_, spare_;
   SplitSums<Real> sums_;
 };
 
@@ -239,9 +261,10 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
   const Index lanes =
       kernels_for<float>(settings.isa).lanes / (conv.dtype == DType::float64 ? 2 : 1);
   Plan staged = make_plan<Depthwise>("depthwise", conv, settings, lanes, false);
+  Index staged_width = lanes;
   for (Index width = 2 * lanes; !is_planar(conv.output) && width <= kWidestTask; width *= 2) {
     Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width, false);
-    if (wider.cost < staged.cost) staged = std::move(wider);
+    if (wider.cost < staged.cost) staged = std::move(wider), staged_width = width;
   }
   const Chunks chunks(conv.groups, kWidestTask, lanes);
   if (!conv.addresses_in_place() || !conv.holds_vectors(conv.output) ||
@@ -252,8 +275,10 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
   if (!std::isfinite(in_place.cost)) return {staged};  // no form suits its blocks
   in_place.variant = "in place";
   // Whether there is a side input, and so whether its strides matter, shows only in the buffers.
-  in_place.workspace = std::max(in_place.workspace, staged.workspace);
-  in_place.run = [conv, run = std::move(in_place.run), otherwise = staged.run](
+  const Plan otherwise =
+      make_plan<Depthwise>("depthwise", conv, without_freezing(settings), staged_width, false);
+  in_place.workspace = std::max(in_place.workspace, otherwise.workspace);
+  in_place.run = [conv, run = std::move(in_place.run), otherwise = otherwise.run](
                      const Buffers& buffers, const Launch& launch) {
     (can_finish(conv, buffers) ? run : otherwise)(buffers, launch);
   };

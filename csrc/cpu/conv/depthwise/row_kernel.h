@@ -5,6 +5,7 @@
 // the row may lie in a staging buffer or in the tensor itself.
 #pragma once
 
+#include "cpu/conv/product/product_kernel.h"
 #include "cpu/conv/staging/epilogue_kernel.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
@@ -70,59 +71,69 @@ DILCONV_INLINE void row_of_taps(Vec<Real> (&cells)[Size], const DepthwiseRow<Rea
   }
 }
 
-// A Scaling runs on the registers. Anything more goes through finish_vector.
 template <int Size, class Real>
-DILCONV_INLINE void store_tile(Vec<Real> (&cells)[Size], const DepthwiseRow<Real>& row,
-                               Real* output, Index channel) {
-  if (const Finish<Real>* finish = row.finish) {
-    const Index at = output - static_cast<Real*>(finish->output);
-    const auto* const side = static_cast<const Real*>(finish->side);
-    for (int i = 0; side && i < Size; ++i) {
-      __builtin_prefetch(side + at + row.next_output + i * row.output_cell, 0, 2);
-    }
-    if (!finish->only_scales()) {
-      alignas(kVectorBytes) Real sums[Size * kLanes<Real>];
-      DILCONV_UNROLL
-      for (int i = 0; i < Size; ++i) store(sums + i * kLanes<Real>, cells[i]);
-      return finish_vector<Real>(*finish, sums, kLanes<Real>, {at - channel, row.output_cell, Size},
-                                 channel);
-    }
-    const Scaler<Real> scaler(finish->scaling, channel, kLanes<Real>);
-    DILCONV_UNROLL
-    for (int i = 0; i < Size; ++i) cells[i] = scaler(cells[i], side, at + i * row.output_cell);
-  }
+DILCONV_INLINE void store_cells(Vec<Real> (&cells)[Size], const DepthwiseRow<Real>& row,
+                                Real* output, Index channel) {
+  Vec<Real> sums[Size][1];
+  Real* targets[Size];
   DILCONV_UNROLL
-  for (int i = 0; i < Size; ++i, output += row.output_cell) store(output, cells[i]);
+  for (int i = 0; i < Size; ++i) sums[i][0] = cells[i], targets[i] = output + i * row.output_cell;
+  if (row.scaling) {
+    scale_tile<false>(sums, targets, *row.scaling, channel);
+  } else if (row.finish) {
+    alignas(kVectorBytes) Real values[Size * kLanes<Real>];
+    DILCONV_UNROLL
+    for (int i = 0; i < Size; ++i) store(values + i * kLanes<Real>, cells[i]);
+    const Index at = output - static_cast<Real*>(row.finish->output) - channel;
+    return finish_vector<Real>(*row.finish, values, kLanes<Real>, {at, row.output_cell, Size},
+                               channel);
+  }
+  store_tile(sums, targets);
 }
 
-template <bool WeightGrad, int Form, int Size, class Real>
-DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const DepthwiseTile& tile,
-                                   Index channel, Real* weights) {
-  Real* output = row.output + tile.output;
-  Vec<Real> cells[Size];
+// Pulls in one cache line of each cell that the same tile will need in the next row.
+template <int Form, int Size, class Real>
+DILCONV_INLINE void fetch_next_row(const DepthwiseRow<Real>& row, const Real* input,
+                                   const Real* output) {
+  constexpr int kHalo = Form >= kSliding3 ? 1 + Form - kSliding3 : 0;
+  input += row.next_input + kHalo * row.input_cell;
+  output += row.next_output;
+  for (int i = 0; row.scaling && row.scaling->adds_side && i < Size; ++i) {
+    const auto address = reinterpret_cast<std::uintptr_t>(output + i * row.output_cell);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + row.scaling->side_distance), 0, 2);
+  }
   DILCONV_UNROLL
-  for (int i = 0; i < Size; ++i) {
-    cells[i] = WeightGrad ? load(output + channel + i * row.output_cell) : Vec<Real>{};
+  for (int i = 0; i < Size; ++i, input += row.input_cell, output += row.output_cell) {
+    __builtin_prefetch(input, 0, 2);
+    __builtin_prefetch(output, 0, 2);
   }
-  const Real* const input = row.input + tile.input + channel;
-  if (row.next_output != 0) {
-    constexpr int kHalo = Form >= kSliding3 ? 1 + Form - kSliding3 : 0;
-    const Real* next_input = input + row.next_input + kHalo * row.input_cell;
-    const Real* next_output = output + channel + row.next_output;
+}
+
+// A tile, for every vector of channels in turn.
+template <bool WeightGrad, int Form, int Size, class Real>
+DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const DepthwiseTile& tile) {
+  Real* weights = row.weight;
+  for (Index c = row.channels.begin; c < row.channels.end;
+       c += kLanes<Real>, weights += row.weight_vector) {
+    const Index channel = std::min(c, row.channels.end - kLanes<Real>);
+    const Real* const input = row.input + tile.input + channel;
+    Real* const output = row.output + tile.output + channel;
+    if (row.next_output != 0 && (c - row.channels.begin) * sizeof(Real) % kCacheLine == 0) {
+      fetch_next_row<Form, Size>(row, input, output);
+    }
+    Vec<Real> cells[Size];
     DILCONV_UNROLL
-    for (int i = 0; i < Size; ++i, next_input += row.input_cell, next_output += row.output_cell) {
-      __builtin_prefetch(next_input, 0, 2);
-      __builtin_prefetch(next_output, 0, 2);
+    for (int i = 0; i < Size; ++i)
+      cells[i] = WeightGrad ? load(output + i * row.output_cell) : Vec<Real>{};
+    for (Index z = 0; z < row.outer_taps[0]; ++z) {
+      for (Index y = 0; y < row.outer_taps[1]; ++y) {
+        row_of_taps<WeightGrad, Form>(cells, row, tile,
+                                      input + z * row.input_step[0] + y * row.input_step[1],
+                                      weights + z * row.weight_step[0] + y * row.weight_step[1]);
+      }
     }
+    if constexpr (!WeightGrad) store_cells(cells, row, output, channel);
   }
-  for (Index z = 0; z < row.outer_taps[0]; ++z) {
-    for (Index y = 0; y < row.outer_taps[1]; ++y) {
-      row_of_taps<WeightGrad, Form>(cells, row, tile,
-                                    input + z * row.input_step[0] + y * row.input_step[1],
-                                    weights + z * row.weight_step[0] + y * row.weight_step[1]);
-    }
-  }
-  if constexpr (!WeightGrad) store_tile(cells, row, output + channel, channel);
 }
 
 template <bool WeightGrad, int Form, class Real, int... Size>
@@ -131,14 +142,12 @@ DILCONV_INLINE void depthwise_tiles(const DepthwiseRow<Real> row,
   for (Index t = 0; t < row.tile_count; ++t) {
     const DepthwiseTile tile = row.tiles[t];
     const Index size = tile.slots.size();
-    Real* weights = row.weight;
-    for (Index c = row.channels.begin; c < row.channels.end; c += kLanes<Real>) {
-      Lookahead::fetch(row.lookahead->due(size));
-      const Index channel = std::min(c, row.channels.end - kLanes<Real>);
-      ((size == Size + 1 ? depthwise_tile<WeightGrad, Form, Size + 1>(row, tile, channel, weights)
-                         : void()),
-       ...);
-      weights += row.weight_vector;
+    if (row.lookahead) Lookahead::fetch(row.lookahead->due(size));
+    ((size == Size + 1 ? depthwise_tile<WeightGrad, Form, Size + 1>(row, tile) : void()), ...);
+    if (!WeightGrad && row.scaling && row.finish) {
+      activate_rows(row.finish->activation, row.finish->slope,
+                    row.output + tile.output + row.channels.begin, size, row.output_cell,
+                    row.channels.size());
     }
   }
 }

@@ -11,16 +11,18 @@ namespace dilconv::cpu {
 // Where a Box's cells lie: in a tensor with these strides or, with none, staged a vector apart.
 struct Placement {
   const Box& box;
+  const Box& staged;  // all of `box`, or the part that is not padding
   const Strides* strides;
   Index lanes;
 
   Index offset(int axis, Index slot) const {
     return strides ? box.axes[axis].at(slot) * strides->spatial[axis]
-                   : slot * box.stride(axis) * lanes;
+                   : (slot + box.axes[axis].origin - staged.axes[axis].origin) *
+                         staged.stride(axis) * lanes;
   }
   Index step(int axis, Index slots) const { return offset(axis, slots) - offset(axis, 0); }
   Index sample(Index n) const {
-    return strides ? (box.batch.begin + n) * strides->batch : box.cell(n, 0, 0, 0) * lanes;
+    return strides ? (box.batch.begin + n) * strides->batch : staged.cell(n, 0, 0, 0) * lanes;
   }
 };
 

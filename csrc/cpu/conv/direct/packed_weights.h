@@ -4,9 +4,7 @@
 
 #include <cstring>
 
-#include "cpu/conv/cost.h"
-#include "cpu/runtime/threads.h"
-#include "cpu/runtime/workspace.h"
+#include "cpu/conv/driver.h"
 
 namespace dilconv::cpu {
 
@@ -19,24 +17,45 @@ class PackedWeights {
  public:
   static constexpr Index kPanelBytes = 256, kPanelWidth = kPanelBytes / sizeof(Real);
 
-  PackedWeights(const Conv& conv, const Kernels<Real>& kernels, const Multiplier<Real>& multiplier,
-                Index most_inputs, Packing packing, Workspace& workspace)
+  // Reserves the driver's `packed`, if they are packed ahead.
+  PackedWeights(Driver<Real>& driver, const Settings& settings, const Multiplier<Real>& multiplier,
+                Index most_inputs, Packing packing)
       : ahead(packing == Packing::ahead),
-        panels(conv.out_channels, kPanelWidth, kernels.lanes),
-        ins(conv.in_channels, most_inputs, kPackedInputs),
+        panels(driver.conv.out_channels, kPanelWidth, driver.kernels.lanes),
+        ins(driver.conv.in_channels, most_inputs, kPackedInputs),
         words(ceil_div(ins[0].size(), multiplier.channels)),
-        conv_(conv),
-        kernels_(kernels),
+        conv_(driver.conv),
+        kernels_(driver.kernels),
         multiplier_(multiplier),
-        as_words_(as_words(conv, &Conv::weight, multiplier.channels)) {
-    packed_ = ahead ? workspace.shared<Real>(parts() * part_size())
-                    : workspace.per_worker<Real>(part_size());
-    if (multiplier.unsigned_a) {
-      offsets_ = workspace.shared<Real>(parts() * conv.taps() * kPanelWidth);
+        as_words_(as_words(conv_, &Conv::weight, multiplier.channels)) {
+    Workspace& workspace = driver.workspace;
+    if (ahead) {
+      // The offsets of find_offset() follow the parts.
+      const Index offsets = multiplier.unsigned_a ? conv_.taps() * kPanelWidth : 0;
+      driver.packed.reserve(parts() * (part_size() + offsets), settings, workspace,
+                            {conv_.groups, panels.width, ins.width, multiplier.channels, offsets},
+                            multiplier.channels == 1);
+    } else {
+      part_ = workspace.per_worker<Real>(part_size());
     }
     if (multiplier.pack_rows) {
-      unpacked_ = workspace.per_worker<Real>(conv.taps() * kPackedInputs * panels.width);
+      unpacked_ = workspace.per_worker<Real>(conv_.taps() * kPackedInputs * panels.width);
     }
+  }
+
+  // One worker's view of a run.
+  struct Access {
+    const void* weight;
+    Real* parts;  // all of them, or room for one
+    Real* unpacked;
+  };
+  Access access(const Driver<Real>& driver, const Buffers& buffers, const Launch& launch,
+                int worker) const {
+    const Workspace& workspace = driver.workspace;
+    return {
+        buffers[kWeight],
+        ahead ? driver.packed.at(buffers, workspace, launch) : workspace.at(part_, launch, worker),
+        workspace.at(unpacked_, launch, worker)};
   }
 
   Index tap_pitch() const { return words * panels.width; }
@@ -47,45 +66,52 @@ class PackedWeights {
     return (group * panels.count + panel) * ins.count + chunk;
   }
 
-  // Before any task.
-  void prepare(const Buffers& buffers, const Workspace& workspace, const Launch& launch) const {
-    if (!ahead) return;
-    for_each_task(launch, workspace.workers(), parts(),
-                  [&](Index part, int worker) { pack(buffers, workspace, launch, worker, part); });
+  void pack(const Access& access, Index index) const {
+    const Part part = locate(index);
+    Real* const packed = place(access, index);
+    const int channels = multiplier_.channels;
+    if (channels == 1 || as_words_) {
+      const Conv& stored = as_words_ ? *as_words_ : conv_;
+      const Range some{part.ins.begin / channels, part.ins.end / channels};
+      StagedWeights<Real>::of(stored, part.group, part.outs, some, packed, panels.width,
+                              tap_pitch())
+          .load(kernels_, stored, access.weight);
+    } else {
+      pack_words(access, part, packed);
+    }
+    if (multiplier_.unsigned_a) sum_on_zeros(part, packed, offsets_of(access, index));
   }
 
   // Good until the worker's next call.
-  const Real* get(const Buffers& buffers, const Workspace& workspace, const Launch& launch,
-                  int worker, Index part) const {
-    if (!ahead) pack(buffers, workspace, launch, worker, part);
-    return place(workspace, launch, worker, part);
+  const Real* get(const Access& access, Index part) const {
+    if (!ahead) pack(access, part);
+    return place(access, part);
   }
 
   // Lists what get() and a product over this box of taps will read.
-  void anticipate(Lookahead& lookahead, const Buffers& buffers, const Workspace& workspace,
-                  const Launch& launch, Index part, const std::array<Range, kAxes>& taps) const {
+  void anticipate(Lookahead& lookahead, const Access& access, Index part,
+                  const std::array<Range, kAxes>& taps) const {
     if (!ahead) {
       const auto [group, outs, some] = locate(part);
       return StagedWeights<Real>::of(conv_, group, outs, some, nullptr, 0, 0)
-          .anticipate(lookahead, conv_, buffers[kWeight]);
+          .anticipate(lookahead, conv_, access.weight);
     }
     for (Index z = taps[0].begin; z < taps[0].end; ++z) {
       for (Index y = taps[1].begin; y < taps[1].end; ++y) {
         const Index tap = (z * conv_.axes[1].taps + y) * conv_.axes[2].taps + taps[2].begin;
-        lookahead.add(place(workspace, launch, 0, part) + tap * tap_pitch(),
+        lookahead.add(place(access, part) + tap * tap_pitch(),
                       (taps[2].end - taps[2].begin) * tap_pitch() * sizeof(Real));
       }
     }
   }
 
   // Minus what a panel's live taps will add for holding `a` unsigned. Needs Packing::ahead.
-  void find_offset(const Workspace& workspace, const Launch& launch, Index first_part,
-                   const std::vector<Segment>& segments, Real* row) const {
+  void find_offset(const Access& access, Index first_part, const std::vector<Segment>& segments,
+                   Real* row) const {
     using Words = std::array<std::uint32_t, kPanelBytes / 4>;
     Words total{}, offsets;
     for (const Segment& segment : segments) {
-      const Real* from = workspace.at(offsets_, launch) +
-                         (first_part * conv_.taps() + segment.b / tap_pitch()) * kPanelWidth;
+      const Real* from = offsets_of(access, first_part) + segment.b / tap_pitch() * kPanelWidth;
       for (Index chunk = 0; chunk < ins.count; ++chunk, from += conv_.taps() * kPanelWidth) {
         std::memcpy(&offsets, from, kPanelBytes);
         for (std::size_t i = 0; i < total.size(); ++i) total[i] -= offsets[i];
@@ -109,38 +135,22 @@ class PackedWeights {
     return {part / ins.count / panels.count, panels[part / ins.count % panels.count],
             ins[part % ins.count]};
   }
-  Real* place(const Workspace& workspace, const Launch& launch, int worker, Index part) const {
-    return workspace.at(packed_, launch, worker) + (ahead ? part * part_size() : 0);
+  Real* place(const Access& access, Index part) const {
+    return access.parts + (ahead ? part * part_size() : 0);
+  }
+  Real* offsets_of(const Access& access, Index part) const {
+    return place(access, parts()) + part * conv_.taps() * kPanelWidth;
   }
 
-  void pack(const Buffers& buffers, const Workspace& workspace, const Launch& launch, int worker,
-            Index index) const {
-    const Part part = locate(index);
-    Real* const packed = place(workspace, launch, worker, index);
-    const int channels = multiplier_.channels;
-    if (channels == 1 || as_words_) {
-      const Conv& stored = as_words_ ? *as_words_ : conv_;
-      const Range some{part.ins.begin / channels, part.ins.end / channels};
-      StagedWeights<Real>::of(stored, part.group, part.outs, some, packed, panels.width,
-                              tap_pitch())
-          .load(kernels_, stored, buffers[kWeight]);
-    } else {
-      pack_words(buffers, workspace.at(unpacked_, launch, worker), part, packed);
-    }
-    if (multiplier_.unsigned_a) {
-      sum_on_zeros(part, packed,
-                   workspace.at(offsets_, launch) + index * conv_.taps() * kPanelWidth);
-    }
-  }
-
-  void pack_words(const Buffers& buffers, Real* unpacked, const Part& part, Real* packed) const {
+  void pack_words(const Access& access, const Part& part, Real* packed) const {
+    Real* const unpacked = access.unpacked;
     const Index channels = multiplier_.channels, width = panels.width;
     for (Index first = 0; first < part.ins.size(); first += kPackedInputs) {
       const Range some =
           shifted({first, std::min(part.ins.size(), first + kPackedInputs)}, part.ins.begin);
       StagedWeights<Real>::of(conv_, part.group, part.outs, some, unpacked, width,
                               kPackedInputs * width)
-          .load(kernels_, conv_, buffers[kWeight]);
+          .load(kernels_, conv_, access.weight);
       for (Index tap = 0; tap < conv_.taps(); ++tap) {
         for (Index i = 0, word = first / channels; i < some.size(); i += channels, ++word) {
           multiplier_.pack_rows(unpacked + (tap * kPackedInputs + i) * width, some.size() - i,
@@ -172,7 +182,7 @@ class PackedWeights {
   const Kernels<Real>& kernels_;
   const Multiplier<Real>& multiplier_;
   std::optional<Conv> as_words_;
-  Slot<Real> packed_, offsets_, unpacked_;
+  Slot<Real> part_, unpacked_;
 };
 
 }  // namespace dilconv::cpu

@@ -61,7 +61,7 @@ class DirectWeightGrad : public Driver<Real> {
 
     const double depth = conv.outputs() / blocks / stages * conv.live_share();
     const double products =
-        0.93 * blocks * stages * seen_.taps() *
+        blocks * stages * seen_.taps() *
         product_cycles(kernels, row_taps_ * ins_[0].size(), panels_.width, depth / copies,
                        copies * std::ceil(depth / blocking.output_traffic().run));
     const double inputs =

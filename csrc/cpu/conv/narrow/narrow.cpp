@@ -84,7 +84,8 @@ class NarrowForward : public Narrow<Real> {
   using Base::workspace;
 
   NarrowForward(const Conv& problem, const Settings& settings) : Base(problem, settings) {
-    weights_ = workspace.template shared<Real>(conv.groups * conv.taps() * tap_pitch());
+    this->packed.reserve(conv.groups * conv.taps() * tap_pitch(), settings, workspace,
+                         {conv.groups, this->weight_width()});
     spare_ =
         workspace.template per_worker<Real>(bundles.width * conv.out_channels * this->output_pitch);
     // Along the row, a tap is skipped only where a whole tile can do without it.
@@ -95,14 +96,18 @@ class NarrowForward : public Narrow<Real> {
     const int workers = workspace.workers();
     this->cycles = elapsed(conv.groups * conv.outputs() / this->row * products + this->copying,
                            bundles.count * blocking.count(), workers) +
-                   elapsed(weight_cycles(kernels, conv), conv.groups, workers);
+                   this->packing_cycles(weight_cycles(kernels, conv), conv.groups);
+  }
+
+  void pack_weights(const Buffers& buffers, const Launch& launch) const {
+    this->for_each_packed_part(launch, conv.groups, [&](Index group, int) {
+      this->weights_of(group, weights(buffers, launch, group))
+          .load(kernels, conv, buffers[kWeight]);
+    });
   }
 
   void run(const Buffers& buffers, const Launch& launch) const {
     const int workers = workspace.workers();
-    for_each_task(launch, workers, conv.groups, [&](Index group, int) {
-      this->weights_of(group, weights(launch, group)).load(kernels, conv, buffers[kWeight]);
-    });
     for_each_task(launch, workers, bundles.count * blocking.count(), [&](Index task, int worker) {
       const auto [bundle, block] = this->split(task, bundles.count);
       const auto [next_bundle, next_block] = this->split(task + 1, bundles.count);
@@ -115,8 +120,8 @@ class NarrowForward : public Narrow<Real> {
 
  private:
   Index tile() const { return kernels.product_vectors * kernels.lanes; }
-  Real* weights(const Launch& launch, Index group) const {
-    return workspace.at(weights_, launch) + group * conv.taps() * tap_pitch();
+  Real* weights(const Buffers& buffers, const Launch& launch, Index group) const {
+    return this->packed.at(buffers, workspace, launch) + group * conv.taps() * tap_pitch();
   }
 
   // Neighbouring tiles with the same taps go in one call.
@@ -154,7 +159,7 @@ class NarrowForward : public Narrow<Real> {
                           .c_row = sums.pitch,
                           .lookahead = &lookahead};
     const auto multiply_rows = [&](Index g, const Span& zs, const Span& ys, const Span& xs) {
-      product.a = weights(launch, groups.begin + g);
+      product.a = weights(buffers, launch, groups.begin + g);
       product.vectors = ceil_div(xs.slots.size(), kernels.lanes);
       for (Index n = 0; n < block.output.batch.size(); ++n) {
         for (Index z = zs.slots.begin; z < zs.slots.end; ++z) {
@@ -183,7 +188,7 @@ class NarrowForward : public Narrow<Real> {
     writer.write(outs, sums);
   }
 
-  Slot<Real> weights_, spare_;
+  Slot<Real> spare_;
 };
 
 template <class Real>
@@ -204,7 +209,8 @@ class NarrowWeightGrad : public Narrow<Real> {
     const double in_tiles = ceil_div(conv.in_channels, kernels.row_tile);
     const double out_tiles = ceil_div(conv.out_channels, kernels.row_tile);
     const double ins = conv.in_channels / in_tiles, outs = conv.out_channels / out_tiles;
-    const double step = 0.34 * ins * outs + 0.49 * (ins + outs);
+    // Few sums wait for each other.
+    const double step = std::max(0.34 * ins * outs + 0.49 * (ins + outs), 3.3);
     const double row = this->row * conv.live_share(2);
     const double rows = conv.outputs() / this->row * conv.live_share(0) * conv.live_share(1);
     const double per_tile = rows * (step * std::ceil(row / kernels.lanes) + 15) +

@@ -4,26 +4,11 @@
 // kRowTile rows of either operand. Rows may start anywhere; only a segment's own values are read.
 #pragma once
 
-#include "cpu/conv/product/product_kernel.h"
-#include "cpu/simd/convert.h"
+#include "cpu/conv/product/inner_product_kernel.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
 constexpr int kRowTile = kVectorRegisters == 32 ? 5 : 3;
-
-template <int ARows, int BRows, class Real, class... Count>
-DILCONV_INLINE void add_row_products(Vec<Real> (&sums)[ARows][BRows], const Real* a, Index a_row,
-                                     const Real* b, Index b_row, Count... count) {
-  Vec<Real> right[BRows];
-  DILCONV_UNROLL
-  for (int j = 0; j < BRows; ++j) right[j] = in_register(load(b + j * b_row, count...));
-  DILCONV_UNROLL
-  for (int i = 0; i < ARows; ++i) {
-    const Vec<Real> left = in_register(load(a + i * a_row, count...));
-    DILCONV_UNROLL
-    for (int j = 0; j < BRows; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
-  }
-}
 
 template <int ARows, int BRows, class Real>
 void row_products_tile(const RowProducts<Real>& products, Index first_a, Index first_b) {

@@ -5,12 +5,15 @@
 // from zero and meets `c` once, so splitting a reduction into calls also shortens its rounding.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/conv/product/tile_scaling_kernel.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
 constexpr int kProductVectors = kVectorRegisters / 8;
 constexpr int kCacheLine = 64;
+// A tile of one vector is taller, or its sums would wait for each other.
+constexpr int kTallRows = 8;
+constexpr int tile_rows(int vectors) { return vectors == 1 ? kTallRows : kProductRows; }
 
 // An arithmetic names the Word that operands are read as, and the Sum that step() adds them to.
 template <class Real>
@@ -33,6 +36,24 @@ DILCONV_INLINE void product_step(typename Arithmetic::Sum (&sums)[Rows][Vectors]
     const Vec<Word> left = splat(load_raw<Word>(a[r] + a_at));
     DILCONV_UNROLL
     for (int v = 0; v < Vectors; ++v) sums[r][v] = Arithmetic::step(sums[r][v], left, right[v]);
+  }
+}
+
+template <int Rows, int Vectors, class Sum, class Real>
+DILCONV_INLINE void add_tile(Sum (&sums)[Rows][Vectors], Real* const (&c)[Rows]) {
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    DILCONV_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r][v] += load_raw<Sum>(c[r] + v * kLanes<Real>);
+  }
+}
+
+template <int Rows, int Vectors, class Sum, class Real>
+DILCONV_INLINE void store_tile(Sum (&sums)[Rows][Vectors], Real* const (&c)[Rows]) {
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    DILCONV_UNROLL
+    for (int v = 0; v < Vectors; ++v) store_raw(c[r] + v * kLanes<Real>, sums[r][v]);
   }
 }
 
@@ -87,11 +108,10 @@ void product_tiles(const Product<Real>& product, Range rows, Index column, Index
         for (int v = 0; v < Vectors; ++v) sums[r][v] += load_raw<Sum>(before + v * kLanes<Real>);
       }
     }
-    DILCONV_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      DILCONV_UNROLL
-      for (int v = 0; v < Vectors; ++v) store_raw(c[r] + v * kLanes<Real>, sums[r][v]);
+    if constexpr (std::is_same_v<Arithmetic, PlainArithmetic<Real>>) {
+      if (product.scaling) scale_tile<false>(sums, c, *product.scaling, column);
     }
+    store_tile(sums, c);
   }
 }
 
@@ -112,11 +132,14 @@ template <class Arithmetic, class Real, int... Tile>
 DILCONV_INLINE void multiply_tiles(const Product<Real>& product,
                                    std::integer_sequence<int, Tile...>) {
   static constexpr std::array kTiles = {
-      product_tiles<Arithmetic, Tile / kProductVectors + 1, Tile % kProductVectors + 1, Real>...};
-  const EvenTiles rows(product.rows, kProductRows), vectors(product.vectors, kProductVectors);
+      product_tiles<Arithmetic,
+                    std::min(Tile / kProductVectors + 1, tile_rows(Tile % kProductVectors + 1)),
+                    Tile % kProductVectors + 1, Real>...};
+  const EvenTiles vectors(product.vectors, kProductVectors);
   Index depth = 0;
   for (Index s = 0; s < product.segment_count; ++s) depth += product.segments[s].depth;
   for (Index v = 0; v < product.vectors; v += vectors.size_at(v)) {
+    const EvenTiles rows(product.rows, tile_rows(vectors.size_at(v)));
     const Index tile = (rows.size - 1) * kProductVectors + vectors.size_at(v) - 1;
     const Index column = v * kLanes<Real>;
     if (rows.larger > 0) kTiles[tile + kProductVectors](product, {0, rows.larger}, column, depth);
@@ -129,7 +152,7 @@ DILCONV_INLINE void multiply_tiles(const Product<Real>& product,
 template <class Arithmetic, class Real>
 void multiply(const Product<Real>& product) {
   multiply_tiles<Arithmetic>(product,
-                             std::make_integer_sequence<int, kProductRows * kProductVectors>{});
+                             std::make_integer_sequence<int, kTallRows * kProductVectors>{});
 }
 
 }  // namespace dilconv::cpu::DILCONV_TARGET

@@ -155,6 +155,8 @@ void copy_along_rows(Stored* tensor, Real* staged, const Patch patch) {
   for (Index c = 0; c < patch.columns; c += kCount) {
     const int columns = std::min<Index>(kCount, patch.columns - c);
     for (Index r = 0; r < patch.rows; r += kCount) {
+      // A last square that overlaps the one before it is quicker than a partial one.
+      if (r > 0 && patch.row_stride == 1) r = std::min(r, patch.rows - kCount);
       const int rows = std::min<Index>(kCount, patch.rows - r);
       Stored* from = tensor + r * patch.row_stride + c * patch.column_stride;
       Real* to = staged + r * patch.pitch + c;

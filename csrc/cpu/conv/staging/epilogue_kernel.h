@@ -93,7 +93,7 @@ DILCONV_INLINE V activated(Activation activation, LaneOf<V> slope, V x) {
     case Activation::silu:
       return x / (1 + exp(-x));
     case Activation::hardswish:
-      return x * clamp(x + 3, 0, 6) / 6;
+      return x * clamp(x + 3, 0, 6) * (LaneOf<V>{1} / 6);
     case Activation::sigmoid:
       return sigmoid(x);
     case Activation::tanh:
@@ -134,11 +134,32 @@ DILCONV_INLINE V through_activation(Activation activation, LaneOf<V> slope, V gr
   return grad * (1 - saved * saved);
 }
 
-template <class Real>
-[[gnu::noinline]] void activate(Activation activation, Real slope, Real* values, Index count) {
-  for (Index i = 0; i < count; i += kLanes<Real>) {
-    store(values + i, activated(activation, slope, load(values + i)));
+template <Activation Kind, class Real>
+void activate_rows_with(Real slope, Real* values, Index rows, Index pitch, Index count) {
+  for (; rows > 0; --rows, values += pitch) {
+    for (Index i = 0; i < count; i += kLanes<Real>) {
+      store(values + i, activated(Kind, slope, load(values + i)));
+    }
   }
+}
+
+template <class Real, int... Kind>
+constexpr auto activation_loops(std::integer_sequence<int, Kind...>) {
+  return std::array{activate_rows_with<static_cast<Activation>(Kind), Real>...};
+}
+
+template <class Real>
+void activate_rows(Activation activation, Real slope, Real* values, Index rows, Index pitch,
+                   Index count) {
+  constexpr int kKinds = static_cast<int>(Activation::tanh) + 1;
+  static constexpr auto kLoops = activation_loops<Real>(std::make_integer_sequence<int, kKinds>{});
+  if (pitch == count) count *= std::exchange(rows, 1);
+  kLoops[static_cast<int>(activation)](slope, values, rows, pitch, count);
+}
+
+template <class Real>
+void activate(Activation activation, Real slope, Real* values, Index count) {
+  activate_rows(activation, slope, values, 1, 0, count);
 }
 
 // Reads and writes back whole vectors, so the last row needs one to spare.

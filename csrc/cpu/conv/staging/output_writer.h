@@ -50,6 +50,19 @@ Finish<Real> finish_of(const Conv& conv, const Buffers& buffers, bool integer_su
           static_cast<Real>(epilogue.negative_slope)};
 }
 
+// If a product may store its tiles straight in the output: what it applies to them first. Any
+// activation in finish_of() is then still to be applied there.
+template <class Real>
+std::optional<TileScaling<Real>> tile_scaling(const Conv& conv, const Buffers& buffers) {
+  const Finish<Real> finish = finish_of<Real>(conv, buffers);
+  const bool side_waits = finish.scaling.side_last && !finish.only_scales();
+  if (!conv.holds_reals() || finish.preactivation) return {};
+  if (finish.side && (side_waits || !conv.side_lies_as_output())) return {};
+  return TileScaling<Real>{finish.scaling, clamps(conv, buffers), finish.side != nullptr,
+                           reinterpret_cast<std::uintptr_t>(finish.side) -
+                               reinterpret_cast<std::uintptr_t>(finish.output)};
+}
+
 template <class Real>
 class OutputWriter {
  public:
@@ -70,10 +83,12 @@ class OutputWriter {
     output_.anticipate(lookahead, buffers_[kOutput], channels);
   }
 
-  // The output itself, if sums need no write() once they are there.
-  std::optional<Staged<Real>> in_place(Range channels) const {
-    if (repairs_ || has_epilogue(conv_, buffers_)) return {};
-    return output_.view<Real>(buffers_[kOutput], channels);
+  const Region& region() const { return output_; }
+
+  // In place of write(), for channels-last outputs that were stored through a tile_scaling().
+  void activate_in_place(Range channels) const {
+    const Finish<Real> finish = finish_of<Real>(conv_, buffers_);
+    if (finish.activation != Activation::none) output_.activate(kernels_, finish, channels);
   }
 
   // Uses up `sums`.

@@ -86,8 +86,7 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
   const Index channels =
       conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
   const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
-  far_ = static_cast<double>(conv.batch) * channels * cells * element_size(dtype_) >
-         0.57 * core_cache_bytes(conv.caches);
+  far_ = is_far(conv.caches, 1.0 * conv.batch * channels * cells * element_size(dtype_));
   const Lattice row = longest_runs(box.axes[2]);
   const Index width = conv.axes[2].*size;
   step_ = strides.spatial[2] * (row.inner_step < width ? row.inner_step : 1);
@@ -132,8 +131,8 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
     });
   }
   if (zeros == Zeros::all) zero_until(box.cells());
-  viewable_ = !prologue_.any() && conv.holds_vectors(strides) && runs_.size() == 1 &&
-              runs_[0].count == box.cells();
+  one_run_ = runs_.size() == 1 && runs_[0].count == box.cells();
+  viewable_ = one_run_ && !prologue_.any() && conv.holds_vectors(strides);
 }
 
 void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels) const {

@@ -29,17 +29,6 @@ struct Staged {
   Staged moved_to(Real* other) const { return {other, pitch, planar, slice, slice_stride}; }
 };
 
-// Whether positions along a row are closer together than channels.
-inline bool is_planar(const Strides& strides) {
-  return !strides.quads && strides.spatial[2] != 0 && strides.spatial[2] < strides.channel;
-}
-
-// Whether `channels` of each cell stay in cache as well as a copy would. Cells a large power of two
-// apart compete for a small share of the sets.
-inline bool spreads(const Strides& strides, Index channels) {
-  return (strides.spatial[2] & -strides.spatial[2]) <= 2 * channels;
-}
-
 // `prologue` for a patch whose channels start at `channel`.
 template <class Real>
 InputTransform<Real> input_transform(const Prologue& prologue, const Buffers& buffers,
@@ -81,6 +70,11 @@ class Region {
     if (!viewable_) return {};
     return Staged<Real>{static_cast<Real*>(tensor) + runs_[0].offset + channels.begin, step_};
   }
+  // Where the Box's cells are, if they all lie in the tensor and are evenly spaced.
+  std::optional<Cells> as_one_run() const {
+    if (!one_run_) return {};
+    return Cells{runs_[0].offset, step_, runs_[0].count};
+  }
   // The view, if one is wanted and there is one, or else `staged`, loaded.
   template <class Real>
   Staged<Real> fetch(const Kernels<Real>& kernels, const Buffers& buffers, ConvBuffer tensor,
@@ -102,6 +96,16 @@ class Region {
             finish, sums.at(run.cell, c), sums.pitch, {run.offset, step_, run.count},
             {first, std::min(channels.end, first + sums.slice)});
       }
+    }
+  }
+
+  // Applies an activation to whole vectors of adjacent channels, in the tensor itself.
+  template <class Real>
+  void activate(const Kernels<Real>& kernels, const Finish<Real>& finish, Range channels) const {
+    for (const Run& run : runs_) {
+      kernels.activate_rows(finish.activation, finish.slope,
+                            static_cast<Real*>(finish.output) + run.offset + channels.begin,
+                            run.count, step_, channels.size());
     }
   }
 
@@ -142,7 +146,7 @@ class Region {
   DType dtype_{};
   Strides strides_;
   Prologue prologue_;
-  bool far_ = false, viewable_ = false;
+  bool far_ = false, one_run_ = false, viewable_ = false;
   Index step_ = 0;  // elements between the cells of a run
   std::vector<Run> runs_;
   std::vector<Range> gaps_;

@@ -2,6 +2,11 @@
 #pragma once
 
 #include "cpu/conv/depthwise/row_kernel.h"
+#include "cpu/conv/grouped/lane_product_kernel.h"
+#include "cpu/conv/grouped/regroup_kernel.h"
+#include "cpu/conv/matrix/dot_kernel.h"
+#include "cpu/conv/matrix/gather_kernel.h"
+#include "cpu/conv/matrix/matrix_product_kernel.h"
 #include "cpu/conv/narrow/row_products_kernel.h"
 #include "cpu/conv/product/packed_words_kernel.h"
 #include "cpu/conv/staging/copy_kernel.h"
@@ -48,10 +53,17 @@ Kernels<Real> make_table() {
   table.row_tile = kRowTile;
   table.plain.multiply = multiply<PlainArithmetic<Real>, Real>;
   table.row_products = row_products<Real>;
+  table.multiply_matrices = multiply_matrices<Real>;
+  table.dot_matrices = dot_matrices<Real>;
+  table.gather = gather_matrix<Real>;
+  table.scatter_add = scatter_add<Real>;
+  table.multiply_lanes = multiply_lanes<Real>;
+  table.regroup = regroup<Real>;
   add_depthwise(table, std::make_integer_sequence<int, kDepthwiseForms>{});
   table.transform_input = transform_input<Real>;
   table.affine = affine<Real>;
   table.activate = activate<Real>;
+  table.activate_rows = activate_rows<Real>;
   table.activation_grad = activation_grad<Real>;
   table.add_rows = add_rows<Real>;
   table.zero = zero<Real>;

@@ -10,13 +10,9 @@
 
 #include <array>
 
+#include "cpu/conv/conv_kernels.h"
+
 namespace dilconv::cpu::winograd {
-
-constexpr int kFewestPoints = 3;
-constexpr int kMostPoints = 8;
-
-// Into the Winograd domain: B, scale * E_r and E_m. Out of it: the last two transposed.
-enum Transform { kFromInput, kFromWeight, kFromOutput, kToWeight, kToOutput, kTransforms };
 
 using Polynomial = std::array<double, kMostPoints>;
 

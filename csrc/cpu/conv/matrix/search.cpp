@@ -1,0 +1,91 @@
+// The matrix algorithm: a convolution as one plain product of its weight and its unfolded windows,
+// with taps and channels as a single index. This is the search for the product's form.
+#include "cpu/conv/matrix/passes.h"
+
+namespace dilconv::cpu {
+namespace {
+
+constexpr Index kMostTaps = 4096, kMostTerms = 1 << 16;
+constexpr double kMostWorkerBytes = 6 * kMiB;
+
+const char* refusal(const Conv& conv) {
+  if (conv.dtype == DType::int8) return "int8";
+  if (conv.taps() > kMostTaps) return "more than 4096 taps";
+  if (!conv.transposes && conv.in_channels > kMostTerms / conv.taps()) {
+    return "more than 65536 weights for an output channel";
+  }
+  for (const Axis& axis : conv.axes) {
+    // A single window is unfolded like any other.
+    if (conv.transposes ? conv.dilated() : axis.dilation > 1 && axis.output > 1)
+      return "a dilation";
+  }
+  return nullptr;
+}
+
+std::vector<MatrixSchedule> schedules(const Conv& conv, const Settings& settings, TermOrder order) {
+  const ProductForm vectors_of_streamed{true, false}, vectors_of_held{false, false};
+  const ProductForm dots{conv.pass == Pass::weight_grad || !is_planar(conv.output), true};
+  std::vector<MatrixSchedule> list;
+  for (const ProductForm form : {vectors_of_streamed, vectors_of_held, dots}) {
+    if (conv.transposes && !form.vectors_of_streamed()) continue;
+    // A frozen weight is always packed, which flushes its subnormals.
+    const bool reads_weight = conv.pass == Pass::forward;
+    if (!reads_weight || !settings.frozen) list.push_back({order, form, false, 1});
+    if (reads_weight && (settings.frozen || form.vectors_of_streamed())) {
+      list.push_back({order, form, true, 1});
+    }
+  }
+  const Index lanes = kernels_for<float>(settings.isa).lanes;
+  if (conv.pass == Pass::weight_grad && conv.holds_reals() && order.step == 1 &&
+      conv.in_channels * conv.taps() % lanes == 0) {
+    list.push_back({order, vectors_of_streamed, false, 1, true});
+  }
+  return list;
+}
+
+std::string variant_name(const Conv& conv, const MatrixSchedule& schedule) {
+  const bool forward = conv.pass == Pass::forward;
+  std::string name = conv.transposes           ? "folded"
+                     : schedule.form.dots      ? "inner products"
+                     : schedule.form.held_rows ? (forward ? "along outputs" : "along inputs")
+                                               : (forward ? "along positions" : "along outputs");
+  return name + (schedule.packs_ahead ? ", packed ahead" : schedule.in_place ? ", in place" : "");
+}
+
+}  // namespace
+
+std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings) {
+  if (const char* reason = refusal(conv)) return {declined("matrix", reason)};
+  const std::optional<TermOrder> order =
+      conv.transposes ? TermOrder::of(conv, conv.out_channels, conv.weight.batch)
+                      : TermOrder::of(conv, conv.in_channels, conv.weight.channel);
+  if (!order) return {declined("matrix", "the weight's taps and channels are not evenly spaced")};
+  const auto plan_pass = conv.transposes              ? plan_matrix_fold
+                         : conv.pass == Pass::forward ? plan_matrix_forward
+                                                      : plan_matrix_weight_grad;
+  const int workers = workers_for(conv, settings);
+  const double weight_bytes =
+      4.0 * conv.groups * conv.in_channels * conv.out_channels * conv.taps();
+  std::vector<Plan> plans;
+  for (MatrixSchedule schedule : schedules(conv, settings, *order)) {
+    std::optional<Plan> best;
+    // Threads that share out channels each read all the activations, and threads that share out
+    // positions each read all the weights.
+    for (Index sharing = workers;; sharing = ceil_div(sharing, 2)) {
+      schedule.splits = ceil_div(workers, sharing);
+      Plan plan = plan_pass(conv, settings, schedule);
+      const bool fits = std::isfinite(plan.cost) &&
+                        plan.workspace <= workers * kMostWorkerBytes + 3 * weight_bytes;
+      if (fits && (!best || plan.cost < best->cost)) best = std::move(plan);
+      if (sharing == 1) break;
+    }
+    if (!best) continue;
+    best->variant = variant_name(conv, schedule);
+    plans.push_back(*std::move(best));
+  }
+  if (plans.empty()) return {declined("matrix", "no block fits the memory limit")};
+  std::ranges::stable_sort(plans, {}, &Plan::cost);
+  return plans;
+}
+
+}  // namespace dilconv::cpu

@@ -1,0 +1,68 @@
+// A TileScaling on a product's register tile: rows of whole vectors, about to be stored at c[r].
+#pragma once
+
+#include "cpu/simd/math.h"
+
+namespace dilconv::cpu::DILCONV_TARGET {
+
+enum class TileStep { scale, bias };
+
+// Multiplies by, or adds, one value per channel.
+template <TileStep Step, bool PerRow, int Rows, int Vectors, class Real>
+DILCONV_INLINE void apply_per_channel(Vec<Real> (&sums)[Rows][Vectors], const Real* values) {
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    DILCONV_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec<Real> value = PerRow ? splat(values[r]) : load(values + v * kLanes<Real>);
+      sums[r][v] = Step == TileStep::scale ? sums[r][v] * value : sums[r][v] + value;
+    }
+  }
+}
+
+template <int Rows, int Vectors, class Real>
+DILCONV_INLINE void add_side(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[Rows],
+                             const TileScaling<Real>& step) {
+  const Vec<Real> scale = splat(step.scaling.side_scale);
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const auto* const side =
+        reinterpret_cast<const Real*>(reinterpret_cast<std::uintptr_t>(c[r]) + step.side_distance);
+    DILCONV_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      sums[r][v] = multiply_add(load(side + v * kLanes<Real>), scale, sums[r][v]);
+    }
+  }
+}
+
+// `channel` is the tile's first, counted from the product's.
+template <bool PerRow, int Rows, int Vectors, class Real>
+DILCONV_INLINE void scale_tile(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[Rows],
+                               const TileScaling<Real>& step, Index channel) {
+  const Scaling<Real>& scaling = step.scaling;
+  channel += step.first_channel;
+  if (scaling.scales) {
+    apply_per_channel<TileStep::scale, PerRow>(sums, scaling.scales + channel);
+  } else if (scaling.scale != 1) {
+    const Vec<Real> scale = splat(scaling.scale);
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      DILCONV_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] *= scale;
+    }
+  }
+  if (step.adds_side && !scaling.side_last) add_side(sums, c, step);
+  if (scaling.bias) apply_per_channel<TileStep::bias, PerRow>(sums, scaling.bias + channel);
+  if (step.clamps) {
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      DILCONV_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = clamp(sums[r][v], scaling.lowest, scaling.highest);
+      }
+    }
+  }
+  if (step.adds_side && scaling.side_last) add_side(sums, c, step);
+}
+
+}  // namespace dilconv::cpu::DILCONV_TARGET
