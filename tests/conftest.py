@@ -14,6 +14,10 @@ RECORDED_CASES = Path(__file__).parents[2] / "shared" / "cases" / "tensorflow.js
 
 pytest_plugins = ["isolation"]
 
+# TorchScript's entry points are gone from torch 2.16, so there a test ends where it needs one.
+for _name in ("load", "save", "script", "trace"):
+    vars(torch.jit).setdefault(_name, lambda *_, **__: pytest.skip("this torch has no TorchScript"))
+
 
 @pytest.fixture(autouse=True)
 def _native_kernels():
