@@ -1,66 +1,106 @@
-"""Public models with dilated convolutions. Each needs its own library."""
+"""Public models with dilated convolutions, as their libraries build them, with random weights."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-def _deeplab(backbone: str) -> nn.Module:
-    from torchvision.models import segmentation
-
-    return getattr(segmentation, f"deeplabv3_{backbone}")(weights=None, weights_backbone=None)
+Build = Callable[[Any], nn.Module]  # takes the library
 
 
-def _deeplab_plus() -> nn.Module:
-    from segmentation_models_pytorch import DeepLabV3Plus
-
-    return DeepLabV3Plus(encoder_weights=None, classes=21)
+def _torchvision(name: str) -> Build:
+    return lambda lib: lib.models.get_model(name, weights=None, weights_backbone=None)
 
 
-def _highresnet() -> nn.Module:
-    from monai.networks.nets import HighResNet
-
-    return HighResNet(spatial_dims=3, in_channels=1, out_channels=4)
+def _deeplab_plus(encoder: str) -> Build:
+    return lambda lib: lib.DeepLabV3Plus(encoder, encoder_weights=None, classes=21)
 
 
-def _resnet18() -> nn.Module:
-    import timm
+def _timm(name: str, output_stride: int) -> Build:
+    return lambda lib: lib.create_model(name, output_stride=output_stride)
 
-    return timm.create_model("resnet18.a1_in1k", pretrained=True, output_stride=8)
+
+def _mobilenet_v2(lib: Any) -> nn.Module:
+    return lib.MobileNetV2ForSemanticSegmentation(lib.MobileNetV2Config(output_stride=16))
+
+
+def _highresnet(lib: Any) -> nn.Module:
+    return lib.networks.nets.HighResNet(spatial_dims=3, in_channels=1, out_channels=4)
+
+
+def _unet(lib: Any) -> nn.Module:
+    return lib.networks.nets.BasicUNet(3, 1, 4, features=(16, 32, 64, 128, 256, 16))
+
+
+def _hifigan(lib: Any) -> nn.Module:
+    return lib.SpeechT5HifiGan(lib.SpeechT5HifiGanConfig(initializer_range=0.03))
+
+
+def _dac_encoder(lib: Any) -> nn.Module:
+    return lib.DacModel(lib.DacConfig(decoder_hidden_size=32)).encoder
+
+
+def _tcn(lib: Any) -> nn.Module:
+    return lib.TCN(32, [64] * 8, kernel_size=3, dropout=0.0, use_skip_connections=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
     package: str
-    build: Callable[[], nn.Module]
+    build: Build
     shape: tuple[int, ...]
     small_shape: tuple[int, ...]
 
 
+def _images(batch: int, side: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (batch, 3, side, side), (2, 3, 64, 64)
+
+
+_SMP = "segmentation_models_pytorch"
 MODELS = {
-    "deeplabv3_resnet50": Model(
-        "torchvision", lambda: _deeplab("resnet50"), (2, 3, 256, 256), (2, 3, 48, 48)
-    ),
+    "deeplabv3_resnet50": Model("torchvision", _torchvision("deeplabv3_resnet50"), *_images(2, 224)),
     "deeplabv3_mobilenet": Model(
-        "torchvision", lambda: _deeplab("mobilenet_v3_large"), (2, 3, 512, 512), (2, 3, 64, 64)
+        "torchvision", _torchvision("deeplabv3_mobilenet_v3_large"), *_images(2, 512)
     ),
-    "deeplabv3plus": Model(
-        "segmentation_models_pytorch", _deeplab_plus, (2, 3, 320, 320), (2, 3, 64, 64)
+    "lraspp_mobilenet": Model(
+        "torchvision", _torchvision("lraspp_mobilenet_v3_large"), *_images(2, 512)
     ),
+    "deeplabv3plus": Model(_SMP, _deeplab_plus("resnet34"), *_images(2, 320)),
+    "deeplabv3plus_efficientnet": Model(_SMP, _deeplab_plus("efficientnet-b0"), *_images(2, 320)),
+    "resnet18_os8": Model("timm", _timm("resnet18", 8), *_images(2, 224)),
+    "convnext_os8": Model("timm", _timm("convnext_atto", 8), *_images(2, 224)),
+    "mobilenetv2_os16": Model("transformers", _mobilenet_v2, *_images(2, 385)),
     "highresnet": Model("monai", _highresnet, (1, 1, 40, 40, 40), (2, 1, 10, 10, 10)),
-    "resnet18_os8": Model("timm", _resnet18, (4, 3, 224, 224), (2, 3, 48, 48)),
+    "unet3d": Model("monai", _unet, (1, 1, 64, 64, 64), (1, 1, 32, 32, 32)),
+    "hifigan": Model("transformers", _hifigan, (1, 32, 80), (1, 4, 80)),
+    "dac_encoder": Model("transformers", _dac_encoder, (1, 1, 16384), (1, 1, 1024)),
+    "tcn": Model("pytorch_tcn", _tcn, (4, 32, 4096), (2, 32, 300)),
 }
 
 
 def load(name: str, small: bool) -> tuple[nn.Module, Tensor]:
     """The stock model and an input, the same on every call."""
-    torch.manual_seed(0)
     model = MODELS[name]
-    return model.build(), torch.randn(model.small_shape if small else model.shape)
+    library = __import__(model.package)
+    torch.manual_seed(0)
+    return model.build(library), torch.randn(model.small_shape if small else model.shape)
+
+
+def with_fitting_statistics(model: nn.Module, input: Tensor) -> nn.Module:
+    """Eval mode, with batch norms that keep an untrained network's values in range."""
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.momentum = 1.0
+    if norms:
+        with torch.no_grad():
+            model.train()(input)
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.momentum = momentum
+    return model.eval()
 
 
 def prediction(output: Any) -> Tensor:
-    return output["out"] if isinstance(output, dict) else output
+    return next(iter(output.values())) if isinstance(output, Mapping) else output

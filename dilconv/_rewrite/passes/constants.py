@@ -105,7 +105,8 @@ def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], token: int) -> 
                 weighted.add(node)
     for node in chains(graph):
         chain = Chain.of(node)
-        if chain.weight in constant and node not in constant:
+        # Packed weights are found by address, which two slices of one tensor may share.
+        if chain.weight in constant and node not in constant and is_dense(chain.weight):
             chain.frozen = token
             node.args = chain.args
 
