@@ -1,9 +1,8 @@
 """Measures dilconv against its peers."""
 
 import argparse
-import dataclasses
 import fnmatch
-import json
+import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,17 +15,17 @@ from benchmarks import (
     gpu,
     inference,
     machine,
-    models,
+    model_layers,
     overhead,
-    peers,
-    plot,
     pools,
     sass,
+    saving,
     scaling,
     streaming,
     sweep,
     tables,
     training,
+    whole_models,
     windows,
     zoo,
 )
@@ -54,10 +53,9 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "vendor-route": overhead.vendor_route,
     "import": overhead.import_time,
     "threads": scaling.threads,
-    "models": models.models,
-    "model-compile": models.compiled,
-    "model-memory": models.memory,
-    "model-layers": models.layers,
+    "models": whole_models.inference,
+    "model-training": whole_models.training,
+    "model-layers": model_layers.layers,
     "stream-amp": streaming.amp,
     "stream-vocoder": streaming.vocoder,
     "windows": windows.windows,
@@ -71,7 +69,7 @@ TABLES: dict[str, Callable[[argparse.Namespace], list[Layer]]] = {
     "ordinary": lambda args: tables.read_table(tables.ORDINARY),
     "sweep": lambda args: sweep.sweep_layers(seed=args.seed),
 }
-CUDA_SUITES = ("gpu", "fused", "int8", "windows", "pools", "models")
+CUDA_SUITES = ("gpu", "fused", "int8", "windows", "pools", "models", "model-training")
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
@@ -100,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cpu-time", action="store_true", help="one thread and its CPU time, for a busy machine")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--ours-only", action="store_true", help="race no peers")
-    add("--no-compile", dest="compile", action="store_false", help="`fused` skips torch.compile")
+    add("--no-compile", dest="compile", action="store_false", help="race no stock torch.compile")
     add("--full", action="store_true", help="run all that a suite would only sample")
     add("--smoke", action="store_true", help="tiny shapes, only to see that a suite runs")
     add("--out", type=Path, help="write each suite's JSON and Markdown, and the plot, here")
@@ -156,17 +154,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _save(name: str, result: Result, args: argparse.Namespace) -> None:
-    args.out.mkdir(parents=True, exist_ok=True)
-    report = {"machine": machine.describe(args.device), **dataclasses.asdict(result)}
-    for saved, target in zip(report["targets"], result.targets, strict=True):
-        saved["met"] = target.met
-    (args.out / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")
-    (args.out / f"{name}.md").write_text(result.render(markdown=True) + "\n")
-    if name == "step" and result.column("ratio") and peers.installed("matplotlib"):
-        plot.draw(report, args.out / "step.svg")
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     args = _parse(arguments)
     torch.set_num_threads(args.threads)
@@ -175,14 +162,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in args.suites:
         start = time.perf_counter()
         args.layers = args.layers_of[name]
+        args.save = functools.partial(saving.save, name, args=args)  # for a long suite, as it goes
         args.whole_table = args.layers == tables.read_table(tables.DILATED)
         with dilconv.options.override(vendor=False):
             result = SUITES[name](args)
         if args.smoke or args.layer or args.family:
             result.notes.append("The summary covers the chosen layers only.")
         print(f"\n{result.render()}\n\n{name} took {time.perf_counter() - start:.0f} s", flush=True)
-        if args.out:
-            _save(name, result, args)
+        saving.save(name, result, args)
 
 
 if __name__ == "__main__":

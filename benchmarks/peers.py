@@ -74,7 +74,7 @@ def _onnx_model(layer: Layer, tensors: Tensors, memory_format: str) -> tuple[byt
     return model.SerializeToString(), array
 
 
-def onnx_runtime(layer: Layer, tensors: Tensors, memory_format: str) -> Call:
+def onnx_runtime(model: bytes, input: Any) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -82,12 +82,11 @@ def onnx_runtime(layer: Layer, tensors: Tensors, memory_format: str) -> Call:
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin during a run, but not into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    model, input = _onnx_model(layer, tensors, memory_format)
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, {"input": input})
 
 
-def openvino(layer: Layer, tensors: Tensors, memory_format: str) -> Call:
+def openvino(model: bytes, input: Any) -> Call:
     # Importing OpenVINO reports usage over the network, unless this module is missing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     from openvino import Core
@@ -99,12 +98,17 @@ def openvino(layer: Layer, tensors: Tensors, memory_format: str) -> Call:
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # it would pin the thread that the others run on too
     }
-    model, input = _onnx_model(layer, tensors, memory_format)
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda: request.infer([input], share_inputs=True, share_outputs=True)
 
 
-ENGINES = {"onnxruntime": onnx_runtime, "openvino": openvino}
+def _of_layer(session: Callable[[bytes, Any], Call]) -> Callable[[Layer, Tensors, str], Call]:
+    return lambda *layer: session(*_onnx_model(*layer))
+
+
+# Each takes an ONNX model, and the array for its one input, which is named "input".
+SESSIONS = {"onnxruntime": onnx_runtime, "openvino": openvino}
+ENGINES = {name: _of_layer(session) for name, session in SESSIONS.items()}
 
 
 def quantized_torch(layer: Layer, tensors: Tensors, engine: str) -> Call:

@@ -1,4 +1,4 @@
-"""Draws the README's plot: `python -m benchmarks.plot step.json speed.svg`."""
+"""Draws the README's plots: `python -m benchmarks.plot step.json speed.svg`."""
 
 import argparse
 import json
@@ -38,9 +38,44 @@ def draw(report: dict[str, Any], path: Path) -> None:
         figure.savefig(path, dpi=150)
 
 
+def draw_models(report: dict[str, Any], path: Path) -> None:
+    """For each model, the speed of the backend and of every peer, over the fastest peer's."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    rows = [row for row in report["rows"] if row["ratio"]]
+    figure = Figure(figsize=(9, 1.4 + 0.32 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([row["model"] for row in rows], [row["ratio"] for row in rows], 0.7)
+    bars.set_label("dilconv")
+    axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
+    for peer, marker in zip(_MODEL_PEERS, "osD^v", strict=True):
+        speeds = {r["model"]: r[r["fastest peer"]] / r[peer] for r in rows if r.get(peer)}
+        if speeds:
+            style = {"marker": marker, "color": "white", "edgecolor": "black", "s": 22}
+            axes.scatter(list(speeds.values()), list(speeds), label=peer, zorder=3, **style)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_xlabel("speed over the fastest peer for that model")
+    axes.margins(x=0.08, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    mean = geometric_mean(row["ratio"] for row in rows)
+    figure.suptitle(f"{report['title']}: {mean:.2f}x in geometric mean")
+    axes.set_title(f"float32. {report['machine']}", fontsize=9)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, dpi=150)
+
+
+_MODEL_PEERS = ("openvino", "onnxruntime", "inductor", "eager", "eager last")
+DRAWINGS = {"step": draw, "models": draw_models, "model-training": draw_models}  # by suite
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path, help="a JSON file of the step suite")
+    parser.add_argument(
+        "report", type=Path, help="a JSON file that --out wrote, under its own name"
+    )
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    draw(json.loads(args.report.read_text()), args.picture)
+    DRAWINGS[args.report.stem](json.loads(args.report.read_text()), args.picture)

@@ -1,11 +1,15 @@
 """Public models with dilated convolutions, as their libraries build them, with random weights."""
 
+import argparse
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from benchmarks import peers
+from benchmarks.results import Result
 
 Build = Callable[[Any], nn.Module]  # takes the library
 
@@ -60,7 +64,9 @@ def _images(batch: int, side: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 _SMP = "segmentation_models_pytorch"
 MODELS = {
-    "deeplabv3_resnet50": Model("torchvision", _torchvision("deeplabv3_resnet50"), *_images(2, 224)),
+    "deeplabv3_resnet50": Model(
+        "torchvision", _torchvision("deeplabv3_resnet50"), *_images(2, 224)
+    ),
     "deeplabv3_mobilenet": Model(
         "torchvision", _torchvision("deeplabv3_mobilenet_v3_large"), *_images(2, 512)
     ),
@@ -78,6 +84,15 @@ MODELS = {
     "dac_encoder": Model("transformers", _dac_encoder, (1, 1, 16384), (1, 1, 1024)),
     "tcn": Model("pytorch_tcn", _tcn, (4, 32, 4096), (2, 32, 300)),
 }
+
+
+def available(result: Result, args: argparse.Namespace) -> Iterator[str]:
+    """The chosen models whose library is installed. The result notes the others."""
+    for name in args.models:
+        if peers.installed(MODELS[name].package):
+            yield name
+        else:
+            result.notes.append(f"{name} was left out: it needs {MODELS[name].package}.")
 
 
 def load(name: str, small: bool) -> tuple[nn.Module, Tensor]:

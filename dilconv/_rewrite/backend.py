@@ -18,7 +18,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.decomposition import select_decomp_table
 
 from dilconv._rewrite import passes
-from dilconv._rewrite.inductor import freezing, lowering, recycling
+from dilconv._rewrite.inductor import freezing, lowering, recycling, respelling
 from dilconv._rewrite.passes import pools
 
 
@@ -90,6 +90,10 @@ def backend(
         ("post_grad_custom_post_pass", lowering.write_into_concatenations),
     ):
         settings[hook] = _Pass(ours, settings.get(hook, getattr(inductor_config, hook)))
+    respelling.respell(module)
+    known = {f"{f.__module__}.{f.__name__}": _source_hash().hex() for f in respelling.FUNCTIONS}
+    cacheable = "unsafe_marked_cacheable_functions"  # safe, since their source is in the key
+    settings[cacheable] = known | settings.get(cacheable, getattr(inductor_config, cacheable))
     compile = functools.partial(
         compile_fx, config_patches=settings, decompositions=decompositions()
     )

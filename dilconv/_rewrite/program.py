@@ -10,7 +10,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
 from dilconv._rewrite import passes
-from dilconv._rewrite.passes import constants, norms
+from dilconv._rewrite.passes import constants, edges, nodes, norms
 from dilconv._rewrite.passes.nodes import aten
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -59,6 +59,8 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     folded = constants.split_constants(graph, weights, token=secrets.randbits(62) | 1)
     values = folded.compute([stored[specs.pop(node).target] for node in weights])  # type: ignore[index,misc]
 
+    _detach_inputs(graph)
+
     state = {node.name: tensor for node, tensor in zip(folded.placeholders, values, strict=True)}
     others = {}
     for spec in specs.values():
@@ -83,6 +85,18 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
         example_inputs=program.example_inputs,
         constants=others,
     )
+
+
+def _detach_inputs(graph: fx.Graph) -> None:
+    """Chains have no derivatives. A result without a gradient is better than a wrong one."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        is_float = getattr(nodes.value(node), "dtype", None) in nodes.FLOATS
+        if is_float and not node.name.startswith("frozen_"):
+            readers = [r for r in node.users if r.op != "output" and not edges.writes(r)]
+            detached = nodes.Builder(first)(aten.detach.default, node)
+            for reader in readers:
+                reader.replace_input_with(node, detached)
 
 
 def _detached(stored: Any) -> Any:

@@ -15,7 +15,7 @@ from benchmarks.results import Result
 from dilconv._cli.timing import race
 
 # These start a process per measurement, or a compiler.
-SLOW_SUITES = ("memory", "model-memory", "model-compile", "avx2", "huge-pages", "import")
+SLOW_SUITES = ("memory", "models", "model-training", "avx2", "huge-pages", "import")
 SLOW_SUITES += ("gpu", "instructions", "occupancy")
 
 
@@ -148,20 +148,16 @@ def test_a_child_starts_again_after_a_crash():
     "suite", [pytest.param(s, marks=[pytest.mark.slow] * (s in SLOW_SUITES)) for s in SUITES]
 )
 def test_suite_runs(suite, tmp_path, monkeypatch):
-    def network():
+    def network(_):
         model = Network()
         model.depthwise.padding = (3, 3)
         return model
 
     shape = tuple(image().shape)
     monkeypatch.setitem(zoo.MODELS, "small", zoo.Model("torch", network, shape, shape))
-    model = "small"
-    if suite == "model-memory":  # a child process knows only the real ones
-        model = "resnet18_os8"
-        pytest.importorskip("timm")
     if suite in ("instructions", "occupancy") and not sass.has_tools():
         pytest.skip("needs nvcc and cuobjdump")
-    options = f"--smoke --no-compile --random 2 --family wide2d depthwise upsample --model {model}"
+    options = "--smoke --no-compile --random 2 --family wide2d depthwise upsample --model small"
     main([suite, *options.split(), "--out", str(tmp_path)])
     report = json.loads((tmp_path / f"{suite}.json").read_text())
     assert report["rows"]

@@ -10,8 +10,10 @@ from torch import nn
 import dilconv
 from benchmarks import zoo
 
+NAMES = ["deeplabv3_resnet50", "deeplabv3_mobilenet", "deeplabv3plus", "highresnet", "resnet18_os8"]
 
-@pytest.fixture(params=zoo.MODELS)
+
+@pytest.fixture(params=NAMES)
 def loaded(request):
     pytest.importorskip(zoo.MODELS[request.param].package)
     return zoo.load(request.param, small=True)

@@ -1,16 +1,18 @@
 """The option `freeze`: what depends on the weights alone is computed once, on the first call.
 
 Dynamo passes weights as inputs, and runs one graph for every model of a class. So the constants
-are inputs too, kept for each set of weights that the graph meets, until one of those dies.
+are inputs too, kept for each compiled model and set of weights, until one of those dies.
 """
 
 import re
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import eval_frame
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._inductor.compile_fx import compile_fx_inner
 
@@ -32,7 +34,7 @@ def find_weights(module: fx.GraphModule) -> dict[int, bool]:
     """
     found = {}
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        is_parameter = isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+        is_parameter = "_parameters_" in node.name  # of a module: an argument is no weight
         if is_parameter or "_buffers_" in node.name:
             found[position] = is_parameter or bool(_STATISTIC.search(node.name))
     return found
@@ -64,6 +66,21 @@ def _share(constant: Tensor) -> Tensor:
     return known if torch.equal(known, constant) else constant
 
 
+def _compiled_model() -> object:
+    """What stands for the `torch.compile` call whose result is running.
+
+    Dynamo runs one graph for all of those, but compiling again must see the weights of the day.
+    """
+    frame: Any = sys._getframe()
+    while frame:
+        if frame.f_code.co_filename == eval_frame.__file__:
+            context = frame.f_locals.get("self")
+            if isinstance(context, eval_frame.OptimizeContext):
+                return context
+        frame = frame.f_back
+    return torch
+
+
 class _Frozen:
     """Called as AOTAutograd calls a compiled graph: with a list of inputs, which it empties."""
 
@@ -76,22 +93,22 @@ class _Frozen:
         self._snapshots: dict[tuple[int, ...], tuple[list[Tensor], list[weakref.ref]]] = {}
 
     def __call__(self, args: list[Any]) -> Any:
-        weights = [args[i] for i in self._weights]
-        key = tuple(map(id, weights))
-        values, _ = self._snapshots.get(key) or self._take_snapshot(key, weights)
+        owners = [_compiled_model(), *(args[i] for i in self._weights)]
+        key = tuple(map(id, owners))
+        values, _ = self._snapshots.get(key) or self._take_snapshot(key, owners)
         inputs = values + [args[i] for i in self._others]
         args.clear()
         return self._compiled(inputs)
 
-    def _take_snapshot(self, key: tuple[int, ...], weights: list[Tensor]) -> tuple[list, list]:
-        owner = weakref.ref(self)
+    def _take_snapshot(self, key: tuple[int, ...], owners: list[Any]) -> tuple[list, list]:
+        weak_self = weakref.ref(self)
 
         def forget(_: object) -> None:
-            if frozen := owner():
+            if frozen := weak_self():
                 frozen._snapshots.pop(key, None)
 
-        values = [_share(value) for value in self._folded.compute(weights)]
-        return self._snapshots.setdefault(key, (values, [weakref.ref(w, forget) for w in weights]))
+        values = [_share(value) for value in self._folded.compute(owners[1:])]
+        return self._snapshots.setdefault(key, (values, [weakref.ref(o, forget) for o in owners]))
 
 
 def compile_frozen(

@@ -43,16 +43,21 @@ class _ChainCall(ir.ExternKernelOut):
             wrapper.header.writeline(allocator)
 
 
-def _readable(tensor: Any, fake: Any) -> Any:
-    """In memory. The kernels read any strides, so only a tensor yet to be written is laid out."""
-    if not isinstance(tensor, ir.IRNode):
-        return tensor
+def in_memory(tensor: Any, axes: list[int]) -> Any:
+    """If the tensor is yet to be written, it gets these axes from outermost to innermost."""
     tensor = ir.ExternKernel.realize_input(tensor)
-    if fake.dim() >= 3 and isinstance(tensor.maybe_get_layout(), ir.FlexibleLayout):
-        axes = layout.preferred_order(fake.dim(), nodes.example(fake.shape[1]))
-        ranks = [axes[::-1].index(axis) for axis in range(len(axes))]
-        return ir.ExternKernel.require_stride_order(tensor, ranks)
-    return tensor
+    if not isinstance(tensor.maybe_get_layout(), ir.FlexibleLayout):
+        return tensor
+    ranks = [axes[::-1].index(axis) for axis in range(len(axes))]
+    return ir.ExternKernel.require_stride_order(tensor, ranks)
+
+
+def _readable(argument: Any, fake: Any) -> Any:
+    """The kernels read any strides, so no tensor is copied for them."""
+    if not isinstance(argument, ir.IRNode):
+        return argument
+    channels = nodes.example(fake.shape[1]) if fake.dim() >= 3 else 0
+    return in_memory(argument, layout.preferred_order(fake.dim(), channels))
 
 
 def _buffer(kind: Any, *, with_strides: bool) -> ir.Layout:

@@ -6,6 +6,7 @@ much as a narrow layer. A block is reused only when no tensor refers to it.
 
 import bisect
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,29 +18,36 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 _LEAST_BYTES = 32 << 10  # the C allocator keeps smaller blocks by itself
 _allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+class _Block:
+    def __init__(self, size: int, dtype: torch.dtype) -> None:
+        self.size, self.tensor = size, _allocate((size,), (1,), dtype)
+        self._storage = self.tensor.untyped_storage()
+        self._own_references = torch._C._storage_Use_Count(self._storage._cdata)
+
+    def is_free(self) -> bool:
+        return torch._C._storage_Use_Count(self._storage._cdata) == self._own_references
 
 
 class _Pool(threading.local):
-    """Each thread's blocks, smallest first."""
+    """Each thread's blocks of each dtype, smallest first."""
 
     def __init__(self) -> None:
-        self.blocks: list[torch.UntypedStorage] = []
+        self.blocks: dict[torch.dtype, list[_Block]] = {}
 
-    def take(self, size: int) -> torch.UntypedStorage:
-        blocks = self.blocks
-        fits = bisect.bisect_left(blocks, size, key=torch.UntypedStorage.nbytes)
-        if block := next(filter(_is_free, blocks[fits:]), None):
-            return block
+    def take(self, size: int, dtype: torch.dtype) -> Tensor:
+        blocks = self.blocks.setdefault(dtype, [])
+        fits = bisect.bisect_left(blocks, size, key=operator.attrgetter("size"))
+        if block := next(filter(_Block.is_free, blocks[fits:]), None):
+            return block.tensor
         # Growing a block, not adding one, keeps many input sizes from multiplying the memory.
-        outgrown = next((i for i in reversed(range(fits)) if _is_free(blocks[i])), None)
-        blocks.insert(fits, block := torch.UntypedStorage(size, device="cpu"))
+        outgrown = next((i for i in reversed(range(fits)) if blocks[i].is_free()), None)
+        blocks.insert(fits, block := _Block(size, dtype))
         if outgrown is not None:
             del blocks[outgrown]
-        return block
-
-
-def _is_free(block: torch.UntypedStorage) -> bool:
-    return torch._C._storage_Use_Count(block._cdata) == 1
+        return block.tensor
 
 
 class _Call:
@@ -72,8 +80,7 @@ def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
     if call.count in call.results or math.prod(shape) * dtype.itemsize < _LEAST_BYTES:
         return _allocate(shape, strides, dtype)
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    block = call.pool.take(extent * dtype.itemsize)
-    return _allocate((0,), (1,), dtype).set_(block, 0, shape, strides)
+    return _reinterpret(call.pool.take(extent, dtype), shape, strides, 0)
 
 
 class Recycler:

@@ -10,11 +10,13 @@ from dilconv._rewrite.passes import (
     convolutions,
     edges,
     epilogue,
+    gradients,
     identities,
     layout,
     padding,
     pools,
     prologue,
+    reductions,
 )
 
 
@@ -30,11 +32,14 @@ def rewrite(graph: fx.Graph, *, compiled: bool) -> None:
     convolutions.adopt_convolutions(graph)
     pools.adopt_pools(graph)
     padding.fold_padding(graph)
+    gradients.fuse_activation_gradients(graph)
     epilogue.fold_epilogues(graph)
     graph.eliminate_dead_code()
     prologue.fold_prologues(graph, compiled=compiled)
     graph.eliminate_dead_code()
     layout.choose_layouts(graph, compiled=compiled)
+    if compiled:
+        reductions.split_reductions(graph)
     graph.eliminate_dead_code()
 
 

@@ -1,5 +1,6 @@
 """Recognises a scale and shift per channel, whichever class wrote it, and composes them."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -62,11 +63,21 @@ def _spelled(node: fx.Node, source: fx.Node) -> list[Step] | None:
         return None
     leads = operands[0] is source
     other = operands[1 if leads else 0]
+    if name == "div" and not _may_invert(other):
+        return None
     if name in ("mul", "add") or (name in ("div", "sub") and leads):
         return [Step(getattr(aten, name), other)]
     if name == "sub" or (name == "rsub" and leads):
         return [negate, Step(aten.add, other)]
     return None
+
+
+def _may_invert(divisor: Any) -> bool:
+    """A count over its total must come to exactly 1, which a product with 1/41 does not."""
+    if isinstance(divisor, fx.Node):
+        values = nodes.value(divisor)
+        return isinstance(values, Tensor) and nodes.static(values.numel()) != 1
+    return isinstance(divisor, int | float) and abs(math.frexp(divisor)[0]) == 0.5
 
 
 class Affine:

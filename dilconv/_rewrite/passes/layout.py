@@ -14,6 +14,7 @@ from dilconv._rewrite.passes.chain import OP
 from dilconv._rewrite.passes.nodes import aten
 
 _ours = torch.ops.dilconv
+RESAMPLE = "dilconv::resample"  # the backend's interpolation along one axis
 _LEAST_CHANNELS = 8  # fewer leave most of a vector empty, so vectors had better run along rows
 
 
@@ -32,13 +33,9 @@ def choose_layouts(graph: fx.Graph, *, compiled: bool) -> None:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
         if edges.is_pointwise(node) or node.target is aten.cat.default:
-            node = _align_operands(node, moved, copies)
+            node = _align_operands(node, moved, copies, compiled)
         nodes.evaluate(node)
         moved.add(node)
-
-
-def _last(tensor: Tensor) -> list[int]:
-    return [0, *range(2, tensor.dim()), 1]
 
 
 def preferred_order(ndim: int, channels: int) -> list[int]:
@@ -48,10 +45,6 @@ def preferred_order(ndim: int, channels: int) -> list[int]:
 def _is_wide(tensor: Any) -> bool:
     is_image = isinstance(tensor, Tensor) and 3 <= tensor.dim() <= 5
     return is_image and nodes.example(tensor.shape[1]) >= _LEAST_CHANNELS
-
-
-def _is_last(tensor: Tensor) -> bool:
-    return _is_wide(tensor) and nodes.example(tensor.stride(1)) == 1
 
 
 def _set(node: fx.Node, argument: str, setting: Any) -> None:
@@ -69,12 +62,31 @@ def _choose(node: fx.Node) -> None:
             _set(node, "dim_order", preferred_order(result.dim(), nodes.example(result.shape[1])))
     elif node.target is _ours.avg_pool_backward.default:
         _set(node, "channels_last", _is_wide(result))
+    elif _is_resample(node) and not _is_resample(node.args[0]):
+        _convert_while_small(node)
 
 
-def _align_operands(node: fx.Node, moved: set[fx.Node], copies: dict[tuple, fx.Node]) -> fx.Node:
+def _is_resample(node: Any) -> bool:
+    return nodes.is_ours(node) and node.target.name() == RESAMPLE
+
+
+def _convert_while_small(first: Any) -> None:
+    """An interpolation that ends at an edge takes on the edge's layout before it grows."""
+    last = first
+    while (reader := nodes.sole_reader(last)) and _is_resample(reader):
+        last = reader
+    source, wanted = first.args[0], nodes.value(last)
+    grows = nodes.example(wanted.numel()) > nodes.example(nodes.value(source).numel())
+    if grows and reader and reader.target is edges.edge:
+        first.update_arg(0, nodes.Builder(first).laid_out(source, nodes.order(wanted)))
+
+
+def _align_operands(
+    node: fx.Node, moved: set[fx.Node], copies: dict[tuple, fx.Node], compiled: bool
+) -> fx.Node:
     """Where operands disagree, ATen follows the first. This keeps the region's layout instead."""
     result = nodes.value(node)
-    if not _is_wide(result) or all(reader.target is edges.edge for reader in node.users):
+    if not isinstance(result, Tensor) or all(reader.target is edges.edge for reader in node.users):
         return node
     joins = node.target is aten.cat.default
     operands = [
@@ -83,32 +95,63 @@ def _align_operands(node: fx.Node, moved: set[fx.Node], copies: dict[tuple, fx.N
         if isinstance(tensor := nodes.value(operand), Tensor)
         if (tensor.dim() == result.dim() if joins else nodes.same_shape(tensor, result))
     ]
-    if not any(operand in moved and _is_last(nodes.value(operand)) for operand in operands):
+    leader = next((o for o in operands if o in moved and _is_permuted(nodes.value(o))), None)
+    if leader is None:
         return node
-    build, axes = nodes.Builder(node), _last(result)
+    build, axes = nodes.Builder(node), nodes.order(nodes.value(leader))
     if joins:  # which copies anyway, and knows no channels-last for 1D
         axis = axes.index(nodes.arguments(node)["dim"] % len(axes))
         parts = [build.permuted(part, axes) for part in node.args[0] if part in operands]  # type: ignore[union-attr,arg-type]
         joined = build.unpermuted(build(aten.cat.default, parts, axis), axes)
         nodes.replace(node, joined)
         return joined
-    first = operands[0]
-    if not _is_last(nodes.value(first)) and 0 not in map(
-        nodes.example, nodes.value(first).stride()
-    ):
-        key = first, node.meta.get("partitioner_tag")
+    for operand in operands if compiled else operands[:1]:
+        strides = _strides(operand)
+        if strides[axes[-1]] == 1 or 0 in strides or _is_permuted(nodes.value(operand)):
+            continue
+        source = _same_tensor(operand)
+        key = source, tuple(axes), node.meta.get("partitioner_tag")
         if key not in copies:
-            copies[key] = build.laid_out(first, axes)
-        node.replace_input_with(first, copies[key])
+            shared = compiled and (source is not operand or len(source.users) > 1)
+            copies[key] = _converted(build, source, axes, stored=shared)
+        node.replace_input_with(operand, copies[key])
     return node
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    """Whether vectors run along another axis than the last, as they do in channels-last data."""
+    strides = [nodes.example(stride) for stride in tensor.stride()]
+    inner = [n for n, stride in zip(tensor.shape[:-1], strides, strict=False) if stride == 1]
+    is_wide = any(nodes.example(size) >= _LEAST_CHANNELS for size in inner)
+    return tensor.dim() >= 3 and is_wide and strides[-1] > 1 and 0 not in strides
+
+
+def _same_tensor(node: fx.Node) -> fx.Node:
+    """The owner of a view that changes nothing, as the gradient of a stack's sum has many."""
+    owner = nodes.base(node)
+    same = nodes.alike(node, owner) and _strides(node) == _strides(owner)
+    return owner if same and nodes.value(owner).is_contiguous() else node
+
+
+def _strides(node: fx.Node) -> list[int]:
+    return [nodes.example(stride) for stride in nodes.value(node).stride()]
+
+
+def _converted(build: nodes.Builder, node: fx.Node, axes: list[int], *, stored: bool) -> fx.Node:
+    """Unless it is `stored`, Inductor transposes the tensor anew for each op that reads it."""
+    copy = build.laid_out(node, axes)
+    strides = [nodes.static(stride) for stride in nodes.value(copy).stride()]
+    if not stored or None in strides:
+        return copy
+    return build(nodes.prims.inductor_force_stride_order.default, copy, strides)
 
 
 def _restore(mark: fx.Node, *, certain: bool) -> None:
     """`certain` says that the fake strides are the real ones. ATen's kernels do not promise it."""
     source: Any = mark.args[0]
-    strides = [list(map(nodes.example, nodes.value(each).stride())) for each in (mark, source)]
-    if strides[0] != strides[1] or not (certain or nodes.is_ours(source)):
+    differs = _strides(mark) != _strides(source)
+    if differs or not (certain or nodes.is_ours(source)):
         axes = nodes.order(nodes.value(mark))
-        source = nodes.Builder(mark).laid_out(source, axes, copy=strides[0] != strides[1])
+        source = nodes.Builder(mark).laid_out(source, axes, copy=differs)
     mark.replace_all_uses_with(source)
     mark.graph.erase_node(mark)

@@ -70,8 +70,11 @@ def alike(first: Any, second: Any) -> bool:
 
 def depends_on_data(node: fx.Node) -> bool:
     """Whether a size that the node takes or gives is known only once the graph runs."""
-    values = [value(each) for each in (node, *node.all_input_nodes)]
-    return any(free_unbacked_symbols(v) for v in values if isinstance(v, Tensor | torch.SymInt))
+    return any(has_data_dependent_size(value(each)) for each in (node, *node.all_input_nodes))
+
+
+def has_data_dependent_size(fake: Any) -> bool:
+    return isinstance(fake, Tensor | torch.SymInt) and bool(free_unbacked_symbols(fake))
 
 
 def suits_kernels(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from dilconv._rewrite.passes import nodes
 from dilconv._rewrite.passes.chain import OP, Chain
 
 _WEIGHT_GRAD = torch.ops.dilconv.conv_weight_grad.default
+_EPILOGUE_GRAD = torch.ops.dilconv.epilogue_grad.default
 
 
 def fold_padding(graph: fx.Graph) -> None:
@@ -21,6 +22,10 @@ def fold_padding(graph: fx.Graph) -> None:
         elif node.target is _WEIGHT_GRAD:
             while _absorb_zeros(node, 0) or _absorb_cropped_cells(node, 1):
                 pass
+        elif node.target is _EPILOGUE_GRAD and node.args[1] is None:
+            growth = _growth(node.args[0])  # zeros add nothing to the sums
+            if growth and all(isinstance(n, int) and n >= 0 for n in growth[1]):
+                node.update_arg(0, growth[0])
     graph.eliminate_dead_code()
 
 
@@ -86,7 +91,18 @@ def _absorb_zeros(node: fx.Node, position: int) -> bool:
         if old != 0 and not (isinstance(old, int) and isinstance(added, int)):
             return False
         padding.append(added if old == 0 else old + added)
+    # An unpadded 1D layer is kept exact towards later samples, which one that looks ahead needs.
+    given = nodes.arguments(node)
+    if node.target is OP and list(given["padding"]) == [0, 0]:
+        lo, hi = (nodes.example(nodes.value(n)) for n in padding)
+        if hi < lo < _reach(given):
+            return False
     return _reads_instead(node, position, growth[0], padding)
+
+
+def _reach(chain: dict[str, Any]) -> int:
+    """One less than the span on the first axis."""
+    return (nodes.example(nodes.value(chain["weight"]).shape[2]) - 1) * chain["dilation"][0]
 
 
 def _without_outputs(given: dict[str, Any], cells: list[Any]) -> list[int] | None:
@@ -119,8 +135,7 @@ def absorb_crop(chain: Chain, reader: fx.Node) -> bool:
     if padding is None or nodes.static(nodes.value(reader).numel()) == 0:
         return False
     # Padding a whole span in front is what tells the kernels to keep a layer causal.
-    reach = (nodes.value(chain.weight).shape[2] - 1) * chain.dilation[0]
-    if not chain.transposed and padding[0] < nodes.example(reach) <= chain.padding[0]:
+    if not chain.transposed and padding[0] < _reach(vars(chain)) <= chain.padding[0]:
         return False
     chain.padding = padding
     return True
