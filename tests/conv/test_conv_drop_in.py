@@ -29,6 +29,7 @@ def compare(name, args, kwargs):
 
 
 def opinfo(name):
+    pytest.importorskip("expecttest")  # which torch's tables import
     from torch.testing._internal.common_methods_invocations import op_db
 
     return next(info for info in op_db if info.name == f"nn.functional.{name}")

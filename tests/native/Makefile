@@ -7,11 +7,10 @@
 #   make gpu        the CUDA kernels on a GPU
 #   make faults     shows that the emulator catches faults planted in the kernels
 #   make compile    every .cu file for sm_80 and sm_90, failing on register spills
-#   make python     the Python convolution tests on the emulator (slow; needs torch and pytest)
 #   make check      all that needs no GPU, with the first ARM_CASES cases only under qemu
 #
 # `make cpu-conv ARGS="..."` runs one program. NAME_test.cu programs hold kernels of their own, and
-# run only emulated or on a GPU.
+# run only emulated or on a GPU. `make python-library` is for `tests/gpu-check --rehearse`.
 
 CSRC := ../../csrc
 BUILD ?= ../../build/native
@@ -46,7 +45,7 @@ PLAIN := $(call objects,plain,$(SUPPORT) harness_host)
 CPU := $(call objects,cpu,$(CPU_SOURCES) configurations) $(PLAIN)
 EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(RUNTIME)
 
-.PHONY: check cpu arm emulated gpu gpu-programs faults python compile clean
+.PHONY: check cpu arm emulated gpu faults python-library compile clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -56,7 +55,6 @@ cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%)
 emulated: $(CUDA_TESTS:%=emulated-%)
 gpu: $(CUDA_TESTS:%=gpu-%)
-gpu-programs: $(CUDA_TESTS:%=$(BUILD)/gpu/%_test)
 
 cpu-%: $(BUILD)/cpu/%_test
 	$< $(ARGS)
@@ -65,7 +63,7 @@ arm-%: $(BUILD)/arm/%_test
 emulated-%: $(BUILD)/emulated/%_test
 	$< $(ARGS)
 gpu-%: $(BUILD)/gpu/%_test
-	$(GPU_RUNNER) $< $(ARGS)
+	$< $(ARGS)
 
 $(BUILD)/cpu/%_test: $(CPU) $(BUILD)/cpu/%_test.o
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
@@ -73,7 +71,11 @@ $(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) configurations harness
 	$(ARM_CXX) -static -pthread $^ -o $@
 $(BUILD)/emulated/%_test: $(EMULATED) $(BUILD)/emulated/%_test.o
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/gpu/%_test: $(call objects,gpu,%_test $(SUPPORT) configurations harness_gpu $(CUDA_SOURCES))
+GPU := $(call objects,gpu,$(SUPPORT) harness_gpu)
+$(BUILD)/gpu/%_test: $(GPU) $(call objects,gpu,%_test configurations $(CUDA_SOURCES))
+	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
+# The primitives need no kernel, and so do not wait for them to compile.
+$(BUILD)/gpu/primitives_test: $(GPU) $(BUILD)/gpu/primitives_test.o
 	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
 
 # Compiling takes far longer than running, so each file gets no more flags than it needs. Vector
@@ -107,19 +109,20 @@ $(BUILD)/emulated/%.o: %.$1
 	$(CXX) $(EMULATE) $$(CHECKED) -c $$< -o $$@
 $(BUILD)/python/%.o: %.$1
 	@mkdir -p $$(@D)
-	$(CXX) $(EMULATE) -O1 -fPIC -fvisibility=hidden $$(PYTHON_INCLUDES) -c $$< -o $$@
+	$(CXX) $(EMULATE) -O1 -fPIC -fvisibility=hidden $$(TORCH_FLAGS) -c $$< -o $$@
 $(BUILD)/gpu/%.o: %.$1
 	@mkdir -p $$(@D)
 	$(NVCC) $(DEVICE) -O2 -lineinfo -arch=$(GPU_ARCH) -c $$< -o $$@
 endef
 $(foreach suffix,cpp cu,$(eval $(call cuda_rules,$(suffix))))
 
-python: $(BUILD)/python/_cuda.so
-	PYTHONPATH=$(abspath $(<D)):$(CURDIR)/emulator $(PYTHON) -m pytest -p emulated_library \
-	  $(or $(ARGS),$(patsubst %,../conv/test_conv_%.py,kernels fused known_answers tensorflow))
-$(BUILD)/python/torch/%.o: PYTHON_INCLUDES = $(shell $(PYTHON) -m pybind11 --includes)
-$(BUILD)/python/_cuda.so: $(call objects,python,torch/cuda_module $(CUDA_SOURCES)) $(RUNTIME)
-	$(CXX) -shared $^ -o $@
+# It links against the package's own library, which must be built in place first.
+PACKAGE := $(abspath ../../dilconv)
+python-library: $(BUILD)/python/libemulated.so
+$(BUILD)/python/emulator/%.o: TORCH_FLAGS = -DTORCH_TARGET_VERSION=0x020a000000000000 \
+  -isystem $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])')/include
+$(BUILD)/python/libemulated.so: $(call objects,python,emulator/python/library $(CUDA_SOURCES)) $(RUNTIME)
+	$(CXX) -shared $^ $(PACKAGE)/libdilconv.so -Wl,-rpath,$(PACKAGE) -o $@
 
 # Each fault is a source file, a sed edit of it, and a pattern that the failure must print.
 FAULTS := barrier overrun

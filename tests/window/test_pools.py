@@ -26,15 +26,24 @@ def run(pool, x, *args, **keywords):
     return *results, *torch.autograd.grad(results[0], x, grad.to(x.dtype))
 
 
+def oracle(name, x, *args, **keywords):
+    """torch's, in float64 on CPU. On CUDA its channels-last average has a wrong gradient."""
+    return run(getattr(stock, name), x.cpu().double(), *args, **keywords)
+
+
 def compare(name, x, *args, **keywords):
     actual = run(getattr(F, name), x, *args, **keywords)
-    expected = run(getattr(stock, name), x, *args, **keywords)
+    expected = [
+        result.to(x.device, x.dtype if result.is_floating_point() else result.dtype)
+        for result in oracle(name, x, *args, **keywords)
+    ]
     torch.testing.assert_close(actual, expected, equal_nan=True)
     return actual
 
 
 @pytest.mark.parametrize("name", POOLS)
 def test_opinfo_samples(name, device):
+    pytest.importorskip("expecttest")  # which torch's tables import
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (op for op in op_db if op.name == f"nn.functional.{name}")
@@ -118,10 +127,10 @@ def test_nans_and_infinities_give_torchs_indices(device, isa):
 @pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
 def test_half_types(name, dtype, limit, device, isa):
     x = torch.randn(2, 5, 30, 30, device=device).to(dtype)
-    pairs = run(getattr(F, name), x, 9, 2, 4), run(getattr(stock, name), x.double(), 9, 2, 4)
+    pairs = run(getattr(F, name), x, 9, 2, 4), oracle(name, x, 9, 2, 4)
     for actual, expected in zip(*pairs, strict=True):
         assert actual.dtype == dtype
-        assert (actual - expected).norm() <= limit * expected.norm()
+        assert (actual.cpu() - expected).norm() <= limit * expected.norm()
 
 
 def test_integers():
