@@ -1,6 +1,7 @@
 #include "torch/choice.h"
 
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "core/validation/checks.h"
@@ -12,6 +13,8 @@ namespace {
 const std::string kVendor = "vendor";
 // How many variants of one algorithm enter a race.
 constexpr int kRacedVariants = 3;
+// Of the elements of each candidate's result.
+constexpr Index kMostCompared = 1 << 20;
 
 // Null stands for `vendor`.
 using Candidates = std::vector<const Plan*>;
@@ -42,14 +45,23 @@ double tolerance(const Tensor& result, bool tf32) {
   return dtype == aoti_torch_dtype_bfloat16() ? 4e-2 : 0;
 }
 
-Tensor as_host_doubles(const Tensor& tensor) {
-  const Sizes shape = tensor.info().shape;
-  return tensor.copied({values(shape),
-                        values(dense_strides(shape, memory_order(shape.size(), false))),
-                        aoti_torch_dtype_float64(), Device::cpu()});
+// Evenly spaced elements of a dense result, as doubles on the host. Fetching all of a large one
+// from a GPU would take far longer than the race.
+Tensor sample_of(Tensor result) {
+  const auto elements =
+      static_cast<Index>(result.extent_bytes() / aoti_torch_dtype_element_size(result.dtype()));
+  Index step = ceil_div(elements, kMostCompared);
+  // So that it meets every channel and every column.
+  while (std::gcd(step, elements) > 1) ++step;
+  const Index count = ceil_div(elements, step);
+  AtenTensorHandle whole = result.release(), view = nullptr;
+  result = Tensor(whole);
+  require_success(aoti_torch__reinterpret_tensor(whole, 1, &count, &step, 0, &view),
+                  "view a result");
+  return Tensor(view).copied({{count}, {1}, aoti_torch_dtype_float64(), Device::cpu()});
 }
 
-// Both come from as_host_doubles.
+// Both come from sample_of.
 bool agrees(const Tensor& result, const Tensor& expected, double tolerance) {
   const auto *got = static_cast<const double*>(result.data()),
              *wanted = static_cast<const double*>(expected.data());
@@ -79,9 +91,9 @@ const Plan* fastest(Candidates candidates, const Conditions& conditions, const B
   const auto judge = [&](int i) {
     const Tensor result = trial(candidates[i])[0];
     if (!expected.is_defined()) {
-      expected = as_host_doubles(result);
+      expected = sample_of(result);
       reference = name_of(candidates[i]);
-    } else if (!agrees(as_host_doubles(result), expected, tolerance(result, conditions.tf32))) {
+    } else if (!agrees(sample_of(result), expected, tolerance(result, conditions.tf32))) {
       host().warn(sentence("dilconv drops ", name_of(candidates[i]), " for ", choice.op, " on ",
                            choice.problem, ": its result disagrees with ", reference, "'s"));
       return Verdict::disagrees;

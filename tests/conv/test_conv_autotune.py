@@ -4,7 +4,7 @@ import pytest
 import torch
 from conv_cases import Case
 
-from dilconv import options
+from dilconv import functional, options
 from dilconv._runtime import planning
 from dilconv._runtime.library import native
 
@@ -117,6 +117,16 @@ def test_a_candidate_that_disagrees_is_dropped_with_a_warning(wrong, monkeypatch
         choice, _ = chosen(lambda: CASE.ours(input, weight))
     assert (choice.algorithm, list(choice.timings)) == ("vendor", ["vendor"])
     assert "disagrees" in choice.refusals["direct"]
+
+
+def test_a_large_result_is_checked_in_every_channel(monkeypatch, request):
+    request.addfinalizer(native.reset_jobs)
+    convolution, scales = torch.convolution, torch.tensor([1, 1, 1, 1.1]).view(4, 1, 1)
+    monkeypatch.setattr(torch, "convolution", lambda *a: convolution(*a) * scales)
+    input = torch.randn(1, 4, 600, 600).to(memory_format=torch.channels_last)
+    with options.override(autotune=True, vendor=True), pytest.warns(UserWarning, match="disagrees"):
+        choice, _ = chosen(lambda: functional.conv2d(input, torch.ones(4, 4, 1, 1)))
+    assert choice.algorithm == "vendor"
 
 
 def test_rules_choose_when_timing_is_not_allowed(monkeypatch):

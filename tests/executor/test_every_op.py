@@ -54,6 +54,15 @@ def call_of(name, device="cpu"):
     return (lambda tensors: op(*tensors, *rest)), [view_of(shape, device) for shape in shapes]
 
 
+def first_call(call, tensors):
+    try:
+        return call(tensors)
+    except RuntimeError as error:
+        if "no CUDA kernel scales or activates its input" not in str(error):
+            raise
+        pytest.skip("on CUDA, only `vendor` takes a prologue")
+
+
 def test_these_are_all_the_ops():
     names = {schema.name for schema in torch._C._jit_get_all_schemas()}
     assert {name for name in names if name.startswith("dilconv::")} == {
@@ -68,7 +77,7 @@ def test_a_tensor_outside_its_storage_is_refused(name, keeps_most, vendor, devic
     for position in range(len(CALLS[name][0])):
         call, tensors = call_of(name, device)
         with dilconv.options._override_state(vendor=vendor, libraries=not vendor):
-            call(tensors)  # so that the job is remembered
+            first_call(call, tensors)  # so that the job is remembered
             storage = tensors[position].untyped_storage()
             storage.resize_(storage.nbytes() - 1 if keeps_most else 0)
             with pytest.raises(RuntimeError, match=r"storage was (freed|cut to)"):
@@ -78,7 +87,7 @@ def test_a_tensor_outside_its_storage_is_refused(name, keeps_most, vendor, devic
 @EVERY_OP
 def test_vendor_agrees(name, device):
     call, tensors = call_of(name, device)
-    expected = call(tensors)
+    expected = first_call(call, tensors)
     with dilconv.options._override_state(vendor=True, libraries=False):
         torch.testing.assert_close(call(tensors), expected, rtol=1e-4, atol=1e-4, check_stride=True)
 
