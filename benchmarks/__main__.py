@@ -11,6 +11,7 @@ import torch
 
 import dilconv
 from benchmarks import (
+    cores,
     cost_model,
     gpu,
     inference,
@@ -53,6 +54,8 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "vendor-route": overhead.vendor_route,
     "import": overhead.import_time,
     "threads": scaling.threads,
+    "cores": cores.predicted,
+    "real-cores": cores.measured,
     "models": whole_models.inference,
     "model-training": whole_models.training,
     "model-layers": model_layers.layers,
@@ -140,8 +143,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if cuda and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU")
     if args.cpu_time:
-        if cuda or "threads" in args.suites:
-            parser.error("--cpu-time counts one CPU thread: it suits neither CUDA nor `threads`")
+        if cuda or {"threads", "cores", "real-cores"} & set(args.suites):
+            parser.error("--cpu-time counts one CPU thread: not CUDA, nor a suite of many")
         args.threads = 1
     try:
         args.layers_of = {suite: _select_layers(suite, args) for suite in args.suites}

@@ -3,6 +3,7 @@
 #include "cpu/conv/backend.h"
 #include "cpu/runtime/arena.h"
 #include "cpu/runtime/isa.h"
+#include "cpu/runtime/threads.h"
 #include "torch/autotune.h"
 #include "torch/backend.h"
 #include "torch/bindings.h"
@@ -82,6 +83,14 @@ void bind_planning(py::module_& module) {
       outcomes.append(outcome.seconds ? py::cast(*outcome.seconds) : py::cast(outcome.dropped));
     }
     return py::make_tuple(standings.winner, outcomes);
+  });
+  module.def("start_timing_tasks", &cpu::start_timing_tasks);
+  module.def("finish_timing_tasks", [] {
+    std::vector<std::tuple<int, Index, double, double>> rounds;
+    for (const auto& [workers, tasks, work, longest] : cpu::finish_timing_tasks()) {
+      rounds.emplace_back(workers, tasks, work, longest);
+    }
+    return rounds;
   });
   module.def("peak_rate", [](const std::string& dtype) {
     Settings settings;

@@ -2,6 +2,7 @@
 # against every back end:
 #
 #   make cpu        the CPU kernels, under AddressSanitizer and UBSan
+#   make threads    the convolutions on up to 64 threads, under those and under ThreadSanitizer
 #   make arm        the same for aarch64, under qemu-user
 #   make emulated   the CUDA kernels on the host emulator, under the sanitizers
 #   make gpu        the CUDA kernels on a GPU
@@ -45,12 +46,12 @@ PLAIN := $(call objects,plain,$(SUPPORT) harness_host)
 CPU := $(call objects,cpu,$(CPU_SOURCES) configurations) $(PLAIN)
 EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(RUNTIME)
 
-.PHONY: check cpu arm emulated gpu faults python-library compile clean
+.PHONY: check cpu threads arm emulated gpu faults python-library compile clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
 check: ARM_ARGS = $(ARM_CASES)
-check: emulated cpu arm compile faults
+check: emulated cpu threads arm compile faults
 cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%)
 emulated: $(CUDA_TESTS:%=emulated-%)
@@ -102,6 +103,21 @@ $(BUILD)/arm/%.o: %.cpp
 $(BUILD)/runtime/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(CXX) $(HOST) -O2 -fPIC -fcf-protection=none -c $< -o $@
+
+# every_thread.cpp takes the place of the configurations, and wraps the task runner. Races are in
+# the drivers, so ThreadSanitizer gets only the portable kernels.
+THREAD_CASES ?= 72
+THREADED := every_thread $(filter-out %/threads.cpp,$(CPU_SOURCES))
+RACED := $(filter-out cpu/window/% cpu/stream/% %/avx2.cpp %/avx512.cpp %/neon.cpp,$(THREADED))
+threads: $(BUILD)/cpu/every_thread $(BUILD)/raced/every_thread
+	$(foreach program,$^,setarch -R $(program) $(or $(ARGS),$(THREAD_CASES)) &&) true
+$(BUILD)/cpu/every_thread: $(call objects,cpu,$(THREADED) conv_test) $(PLAIN)
+	$(CXX) $(SANITIZE) -pthread $^ -o $@
+$(BUILD)/raced/every_thread: $(call objects,raced,$(RACED)) $(BUILD)/cpu/conv_test.o $(PLAIN)
+	$(CXX) -fsanitize=thread -pthread $^ -o $@
+$(BUILD)/raced/%.o: %.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(HOST) -g1 -fsanitize=thread $(if $(filter %/generic,$*),-O1,-Og) -c $< -o $@
 
 define cuda_rules
 $(BUILD)/emulated/%.o: %.$1

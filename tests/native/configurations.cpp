@@ -16,11 +16,11 @@ std::vector<Configuration> configurations(int turn) {
       if (isa == Isa::generic && !dot_products) continue;
       settings.isa = isa;
       settings.dot_products = dot_products;
-      settings.threads = std::array{1, 2, 3, 7, 16}[turn++ % 5];
+      vary_machine(settings, turn++);
       const std::string name =
           std::array{"generic", "avx2", "avx512", "neon"}[static_cast<int>(isa)];
-      all.push_back({name + " dot_products=" + std::to_string(dot_products) +
-                         " threads=" + std::to_string(settings.threads),
+      all.push_back({name + " dot_products=" + std::to_string(dot_products) + " " +
+                         describe_machine(settings),
                      settings});
     }
   }

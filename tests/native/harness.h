@@ -2,6 +2,7 @@
 // one, or CUDA on a GPU. `backend` names its namespace.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,17 @@ struct Configuration {
 // Every instruction set or feature of the back end. `turn` varies the number of threads or
 // multiprocessors; all ask for every variant.
 std::vector<Configuration> configurations(int turn);
+
+// Takes turns at 1 to 64 threads and at small, usual and large caches.
+inline void vary_machine(Settings& settings, int turn) {
+  settings.threads = std::array{7, 1, 64, 3, 32}[turn % 5];
+  settings.caches = std::array{Caches{16 << 10, 64 << 10, 1 << 20, 4}, Caches{},
+                               Caches{128 << 10, 4 << 20, 256 << 20, 64}}[turn / 2 % 3];
+}
+inline std::string describe_machine(const Settings& settings) {
+  return "threads=" + std::to_string(settings.threads) +
+         " level2=" + std::to_string(settings.caches.level2);
+}
 
 // Host memory that stands for one of a plan's buffers; empty for a null one.
 struct Memory {

@@ -266,13 +266,21 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
     Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width, false);
     if (wider.cost < staged.cost) staged = std::move(wider), staged_width = width;
   }
-  const Chunks chunks(conv.groups, kWidestTask, lanes);
-  if (!conv.addresses_in_place() || !conv.holds_vectors(conv.output) ||
-      chunks[chunks.count - 1].size() < lanes) {
-    return {staged};
+  if (!conv.addresses_in_place() || !conv.holds_vectors(conv.output)) return {staged};
+  // Where many workers would make the blocks small, narrower tasks keep them large. The cost stays
+  // infinite if no form suits them.
+  Plan in_place;
+  in_place.cost = HUGE_VAL;
+  for (Index width = kWidestTask; width >= 16; width /= 2) {
+    const Chunks chunks(conv.groups, width, lanes);
+    if (chunks[chunks.count - 1].size() >= lanes) {
+      Plan plan = make_plan<Depthwise>("depthwise", conv, settings, chunks.width, true);
+      if (plan.cost < in_place.cost) in_place = std::move(plan);
+    }
+    const int workers = workers_for(conv, settings);
+    if (2 * chunks.count >= workers || conv.outputs() * chunks.count >= 1024 * workers) break;
   }
-  Plan in_place = make_plan<Depthwise>("depthwise", conv, settings, chunks.width, true);
-  if (!std::isfinite(in_place.cost)) return {staged};  // no form suits its blocks
+  if (!std::isfinite(in_place.cost)) return {staged};
   in_place.variant = "in place";
   // Whether there is a side input, and so whether its strides matter, shows only in the buffers.
   const Plan otherwise =

@@ -33,6 +33,18 @@ class DirectWeightGrad : public Driver<Real> {
     ins_ = Chunks(conv.in_channels, std::min(round_up(ins, 64), ins * 3 / 2), kernels.lanes);
     const double panels = most_sums / ins_[0].size() / panels_.width;
     bundles_ = Chunks(panels_.count, std::clamp<double>(panels, 1, 4), 1);
+    // Workers that share a part each hold and add up its sums, which takes many outputs to repay.
+    const auto too_few_parts = [&] {
+      const double sharers =
+          workspace.workers() / (1.0 * conv.groups * ins_.count * bundles_.count);
+      return sharers > 1 && conv.outputs() * conv.live_share() < 8 * kDepth * sharers;
+    };
+    while (too_few_parts() && bundles_.width > 1) {
+      bundles_ = Chunks(panels_.count, bundles_.width / 2, 1);
+    }
+    while (too_few_parts() && ins_.width > 32) {
+      ins_ = Chunks(conv.in_channels, ceil_div(ins_.width, 2), kernels.lanes);
+    }
     if (row_taps_ > 1) ins_ = Chunks(conv.in_channels, conv.in_channels, 1);
     pitch_ = row_taps_ > 1 ? conv.in_channels : spread_pitch<Real>(ins_.width);
     views_inputs_ = row_taps_ == 1 && spreads(conv.input, ins_.width);
