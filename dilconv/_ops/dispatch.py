@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 
 _library = torch.library.Library("dilconv", "FRAGMENT")
 _differentiable: dict[str, Callable[..., Any]] = {}  # by op
+_lower_for_onnx: Callable[..., Any]
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -90,10 +91,10 @@ def _is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def _lower_for_onnx(op: Op, *args: Any) -> Any:
-    from dilconv._rewrite import onnx  # which imports the modules that import this one
-
-    return onnx.lower(op, *args)
+def register_onnx(lower: Callable[..., Any]) -> None:
+    """`lower(op, *args)` runs in place of every op during an ONNX export."""
+    global _lower_for_onnx
+    _lower_for_onnx = lower
 
 
 def _is_transformed() -> bool:

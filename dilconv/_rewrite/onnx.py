@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dilconv._ops import dispatch
 from dilconv._ops.conv import activations
 from dilconv._ops.descriptor import resolve_pads
 from dilconv._ops.layout import per_channel
@@ -140,3 +141,6 @@ def lower(op: torch._ops.OpOverload, *args: Any) -> Any:
     if op.name() not in _LOWERINGS:
         raise NotImplementedError(f"{op.name()} has no ONNX form; {', '.join(_LOWERINGS)} do")
     return _LOWERINGS[op.name()](*args)
+
+
+dispatch.register_onnx(lower)

@@ -1,12 +1,12 @@
 """Reports which kernel runs for each op of a model or function."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 import torch
 
-from dilconv._rewrite.streaming.live import Stream
 from dilconv._runtime import planning as _planning
 from dilconv._runtime.table import format_table
 from dilconv._runtime.torch_calls import TorchCall, Watcher, why_unconverted
@@ -72,6 +72,14 @@ class Report(Sequence[Row]):
         return "\n".join(lines)
 
 
+class FixedSteps(abc.ABC):
+    """Something that runs the same steps on every call, and so can be explained without one."""
+
+    @abc.abstractmethod
+    def _steps(self) -> Iterable[tuple[str, str, str, str, str]]:
+        """The layer, op, problem, algorithm and variant of each."""
+
+
 def _our_row(layer: str, choice: _planning.Choice) -> Row:
     refusals = {**choice.refusals}
     facts = choice.op, choice.problem, choice.algorithm, choice.variant
@@ -94,7 +102,7 @@ def explain(model_or_function: Callable[..., Any], *inputs: Any, **keywords: Any
     To see the gradient passes too, give a function that calls `backward()`.
     A stream is not called: its rows are the steps that every chunk runs.
     """
-    if isinstance(model_or_function, Stream):
+    if isinstance(model_or_function, FixedSteps):
         return Report([Row(*step, {}, {}) for step in model_or_function._steps()], {})
     if not callable(model_or_function):
         raise TypeError(

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from dilconv._ops.arguments import ArgumentError, integer, is_sequence
 from dilconv._rewrite.streaming.borrowing import borrowed
 from dilconv._rewrite.streaming.graph import NotStreamable
+from dilconv._runtime.explain import FixedSteps
 
 if TYPE_CHECKING:
     from dilconv._rewrite.streaming.blueprint import Blueprint
@@ -34,7 +35,7 @@ def _kept(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-class Stream:
+class Stream(FixedSteps):
     """A model that takes its input a chunk at a time. `dilconv.stream` makes one.
 
     Call it with one chunk of each input. It returns every output sample that is now settled.
