@@ -1,6 +1,7 @@
 """Audio models as their authors write them for offline use, with random weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +37,9 @@ class Amp(nn.Module):
 
     def __init__(self, dilations: Sequence[int] = AMP_DILATIONS) -> None:
         super().__init__()
-        self.stacks = nn.ModuleList([AmpStack(1, 16, 8, dilations), AmpStack(16, 8, 1, dilations)])
+        self.stacks: Any = nn.ModuleList(
+            [AmpStack(1, 16, 8, dilations), AmpStack(16, 8, 1, dilations)]
+        )
         self.history = 4 * sum(dilations)
 
     def forward(self, audio: Tensor) -> Tensor:
@@ -87,7 +90,7 @@ class CachedAmp(nn.Module):
 class VocoderBlock(nn.Module):
     def __init__(self, channels: int, taps: int) -> None:
         super().__init__()
-        self.pairs = nn.ModuleList(
+        self.pairs: Any = nn.ModuleList(
             nn.ModuleList(
                 nn.Conv1d(channels, channels, taps, dilation=d, padding=d * (taps // 2))
                 for d in (dilation, 1)
@@ -107,7 +110,8 @@ class Vocoder(nn.Module):
     def __init__(self, channels: int, rates: Sequence[int]) -> None:
         super().__init__()
         self.entry = nn.Conv1d(80, channels, 7, padding=3)
-        self.upsamplers, self.blocks = nn.ModuleList(), nn.ModuleList()
+        self.upsamplers = nn.ModuleList()
+        self.blocks: Any = nn.ModuleList()
         for rate in rates:
             channels //= 2
             self.upsamplers.append(

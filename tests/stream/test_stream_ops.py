@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from stream_cases import Apply, check
+from stream_cases import Apply, check, offline
 from torch import nn
 
 import dilconv
@@ -81,6 +81,37 @@ def trim_to_shorter(x, down, up):
 def by_frames(x, layer):
     flat = layer(x.transpose(1, 2).reshape(-1, 4)).softmax(-1)
     return flat.view(2, -1, 6).transpose(1, 2)
+
+
+def ends_by_hand(x):
+    emphasised, delayed, faded = x.clone(), torch.zeros_like(x), x.clone()
+    emphasised[..., 1:] -= 0.97 * x[..., :-1]
+    delayed[..., 3:-1] = x[..., :-4]
+    faded[..., :5] = 0
+    return (
+        (emphasised, delayed, faded),
+        torch.cat([x[..., 0].unsqueeze(-1), x[..., 1:] - x[..., :-1]], -1),
+        torch.cat([x[..., :1].repeat(1, 1, 3), x, x[..., -1:].expand(-1, -1, 2)], -1),
+        torch.cat([x[..., 1:4].flip(-1), x, x[..., -3:-1].flip(-1)], -1),
+        torch.cat([x[..., :1], x, x[..., -4:-1].flip(-1)], -1),
+    )
+
+
+def overlap_and_add(x):
+    length = 2 * x.shape[-1] + 2
+    places = torch.arange(length).unfold(0, 4, 2).flatten()
+    summed = x.new_zeros(2, length).index_add_(1, places, x.mT.flatten(1))
+    return summed, F.fold(x, (1, 3 * x.shape[-1] - 1), (1, 4), padding=(0, 1), stride=(1, 3))
+
+
+def resample_by_three_halves(x, layer):
+    y = layer(F.pad(x, (6, 8))).mT.flatten(1)
+    return y[:, : math.ceil(1.5 * x.shape[-1])]
+
+
+def masked(x, layer):
+    lengths = torch.tensor([x.shape[-1]] * 2)
+    return layer(x * (torch.arange(x.shape[-1]) < lengths[:, None]).unsqueeze(1))
 
 
 def activations(x):
@@ -162,6 +193,13 @@ MODELS = {
     ),
     "positions": lambda: Apply(lambda x: x * (torch.arange(x.shape[-1]) % 5) + x.new_ones(1)),
     "in place": lambda: Apply(in_place, conv(3, padding=1)),
+    "ends by hand": lambda: Apply(ends_by_hand),
+    "overlap and add": lambda: Apply(overlap_and_add),
+    "three halves": lambda: Apply(resample_by_three_halves, nn.Conv1d(4, 3, 14, 2)),
+    "masked": lambda: Apply(masked, conv(3, padding=1)),
+    "shuffled and rounded": lambda: nn.Sequential(
+        Apply(lambda x: x.bfloat16().to(x.dtype)), nn.ChannelShuffle(2), nn.RReLU()
+    ),
     "by frames": lambda: Apply(by_frames, nn.Linear(4, 6)),
     "activations": lambda: Apply(activations),
     "across channels": lambda: Apply(across_channels),
@@ -197,6 +235,27 @@ def test_a_signal_shorter_than_a_codecs_padding():
     check(MODELS["codec padding"](), torch.randn(2, 4, 3), range(1, 12))
 
 
+def test_a_model_that_pads_short_signals_to_a_least_length():
+    model = Apply(lambda x, c: c(F.pad(x, (0, max(9 - x.shape[-1], 0)))), conv(9))
+    live = check(model, torch.randn(1, 4, 24), [9, 30])
+    live(torch.randn(1, 4, 8))
+    with pytest.raises(ValueError, match="treats short signals apart, so the stream needs 9"):
+        live.flush()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("form", ["fused", "traced", "program"])
+def test_rewritten_models(form):
+    layers = conv(3, 1, 2, 2), trained(nn.BatchNorm1d(4)), nn.ELU(), nn.ConvTranspose1d(4, 4, 4, 2)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(2, 4, 16)
+    if form == "program":
+        free = ({2: torch.export.Dim.DYNAMIC},)
+        rewritten = dilconv.fuse(torch.export.export(model, (x,), dynamic_shapes=free)).module()
+    else:
+        rewritten = dilconv.fuse(model) if form == "fused" else torch.jit.trace(model, x)
+    check(rewritten, x, [50], reference=lambda _, signal: offline(model, signal))
+
+
 def test_a_model_that_takes_only_multiples_of_its_stride():
     def u_net(x, down, up):
         return torch.cat([x, up(down(F.max_pool1d(x, 2)))], 1)
@@ -204,7 +263,7 @@ def test_a_model_that_takes_only_multiples_of_its_stride():
     model = Apply(u_net, conv(4, 2, 1), nn.ConvTranspose1d(4, 4, 4, 4))
     live = check(model, torch.randn(1, 4, 24), [4, 20, 100])
     live(torch.randn(1, 4, 22))
-    with pytest.raises(ValueError, match="no input of 22 samples"):
+    with pytest.raises(ValueError, match="cannot end after 22 samples"):
         live.flush()
     live(torch.randn(1, 4, 2))
     assert live.flush().shape[-1] > 0

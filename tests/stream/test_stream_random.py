@@ -1,5 +1,6 @@
 """Seeded random models, cut into random chunks, equal the whole-signal result."""
 
+import contextlib
 import random
 
 import pytest
@@ -132,6 +133,15 @@ def check_random_model(seed):
         x = torch.randn(*shape, total).double()
         pieces = run_in_chunks(live, x, cuts(total, rng))
         assert_close(joined(pieces, whole(x)))
+    for total in range(0, length, 1 + length // 16):  # too short for the model, or barely not
+        x = torch.randn(*shape, total).double()
+        pieces = [live(x)]
+        if total and (y := whole(x)) is not None and y.numel():
+            assert_close([(torch.cat([*pieces, live.flush()], -1), y)])
+        else:
+            with contextlib.suppress(ValueError):
+                assert live.flush().shape[0] == shape[0]
+            live.reset()
     assert live._state.bytes() == room, "a ring was too small"
 
 

@@ -1,5 +1,7 @@
 """What cannot stream is refused when the stream is made, by the name of its layer."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,7 @@ def recurrence(x):
 
 def overwrite_start(x):
     y = x.clone()
-    y[..., 1:] = x[..., :-1]
+    y[..., 1:-1] = x[..., 2:]
     return y
 
 
@@ -66,6 +68,13 @@ LAYERS = {
     "length": (Apply(lambda x: x / x.shape[-1]), "depends on the length"),
     "fade": (Apply(lambda x: x * torch.linspace(0, 1, x.shape[-1])), "depends on the length"),
     "second half": (Apply(lambda x: x[..., x.shape[-1] // 2 :]), "depends on the length"),
+    "first sample": (Apply(lambda x: x - x[..., :1]), "fixed number of samples"),
+    "last sample": (Apply(lambda x: x - x[..., -1:]), "fixed number of samples"),
+    "wrapped": (Apply(lambda x: torch.cat([x[..., -2:], x], -1)), "not its padding"),
+    "mask of the end": (
+        Apply(lambda x: x * (torch.arange(x.shape[-1]) < x.shape[-1] - 2)),
+        "depends on the length",
+    ),
     "repeat": (Apply(lambda x: torch.cat([x, x], -1)), "end to end"),
     "overwrite": (Apply(overwrite_start), "stretch of time"),
     "noise": (Apply(lambda x: x + torch.randn(x.shape)), "random"),
@@ -96,6 +105,11 @@ def test_padding_to_one_multiple_and_at_once_to_another():
 
     with pytest.raises(ValueError, match="follows no fixed rate"):
         dilconv.stream(lambda x: pad(pad(x, 5), 7), torch.randn(4, 16))
+
+
+def test_a_result_that_hides_its_tensors():
+    with pytest.raises(ValueError, match="has type SimpleNamespace"):
+        dilconv.stream(lambda x: types.SimpleNamespace(audio=x), torch.randn(4, 16))
 
 
 def test_a_model_of_one_length():

@@ -121,6 +121,23 @@ def test_a_nan_leaves_with_the_receptive_field(model, live):
     assert y[..., 50 + live.receptive_field :].isfinite().all()
 
 
+@pytest.mark.slow
+def test_an_hour_of_audio():
+    """The rings do not grow, and a running mean keeps its digits."""
+
+    def less_its_mean(x, layer):
+        return layer(x - x.cumsum(-1) / torch.arange(1, x.shape[-1] + 1))
+
+    layer, second = causal(3, 512, channels=1), 1 + torch.randn(1, 1, 48000)
+    live = dilconv.stream(Apply(less_its_mean, layer), second)
+    room = live._state.bytes()
+    for _ in range(3600):
+        last = live(second)
+    assert live._state.bytes() == room
+    expected = offline(layer, (second - second.double().mean()).repeat(1, 1, 2))[..., 48000:]
+    assert_close([(last, expected)])
+
+
 def test_subnormals_count_as_zero_only_inside_a_chunk():
     tiny = torch.full((4,), 1e-40)
     assert not dilconv.stream(lambda x: x * 2, tiny)(tiny).any()
@@ -153,6 +170,7 @@ class Stateful(nn.Module):
         self.seen.append(x)
         self.last.copy_(x[..., -1:])
         self.latest = x
+        x = x.neg().neg() if x.shape[-1] < 9 else x  # so that it is run for real, too
         return self.layer(self.norm(x)).softmax(1).erf() * self.calls
 
 

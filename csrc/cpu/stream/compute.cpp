@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "cpu/stream/stream.h"
+#include "cpu/stream/subnormals.h"
 
 namespace dilconv::cpu::stream {
 namespace {
@@ -156,8 +157,10 @@ inline void Stream::run_kernel(Index index, Index row, Rows result, Index rows) 
                                 result.step);
     case Kind::ramp:
       return kernels.ramp(step.start, step.slope, row, result.data, rows);
-    case Kind::external:
+    case Kind::external: {
+      const SubnormalMode mode(false);  // any thread that torch starts would inherit ours for good
       return step.compute(taps_.data(), result, rows);
+    }
     case Kind::map:
     case Kind::output:
       return;

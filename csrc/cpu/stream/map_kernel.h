@@ -104,6 +104,8 @@ DILCONV_INLINE V apply(V a, V b) {
     return a < 0 ? a * b : a;
   } else if constexpr (F == elu) {
     return a < 0 ? DILCONV_TARGET::expm1(a) * b : a;
+  } else if constexpr (F == keep) {
+    return b != 0 ? a : V{};
   } else if constexpr (F == abs) {
     return a <= 0 ? 0 - a : a;
   } else if constexpr (F == square) {

@@ -2,40 +2,12 @@
 
 #include <limits>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
+#include "cpu/stream/subnormals.h"
 
 namespace dilconv::cpu::stream {
 namespace {
 
 constexpr Index kUnlimited = std::numeric_limits<Index>::max();
-
-// Takes subnormals as zero on this thread while it lives: a signal that fades out is full of them.
-class SubnormalsFlushed {
-#if defined(__x86_64__)
-  static constexpr unsigned kBits = 0x8040;
-  static unsigned control() { return _mm_getcsr(); }
-  static void set_control(unsigned bits) { _mm_setcsr(bits); }
-#elif defined(__aarch64__)
-  static constexpr std::uint64_t kBits = 1 << 24;
-  static std::uint64_t control() {
-    std::uint64_t bits;
-    asm volatile("mrs %0, fpcr" : "=r"(bits));
-    return bits;
-  }
-  static void set_control(std::uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
-#else
-  static constexpr unsigned kBits = 0;
-  static unsigned control() { return 0; }
-  static void set_control(unsigned) {}
-#endif
-  const decltype(kBits) before_ = control();
-
- public:
-  SubnormalsFlushed() { set_control(before_ | kBits); }
-  ~SubnormalsFlushed() { set_control(before_); }
-};
 
 // Most divisors here are 1, and a division costs as much as the rest of a step's bookkeeping.
 Index quotient(Index value, Index divisor) {
@@ -215,7 +187,7 @@ bool Stream::finished() const {
 }
 
 void Stream::advance() {
-  const SubnormalsFlushed flushed;
+  const SubnormalMode mode(true);
   while (true) {
     const bool moved = pass();
     if (full_.empty() || (!moved && finished())) return;

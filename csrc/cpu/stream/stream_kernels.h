@@ -56,6 +56,7 @@ enum class Function {
   minimum,
   leaky_relu,  // b is the slope
   elu,         // b scales the negative side
+  keep,        // a where b is not 0, and 0 elsewhere
   power,
   abs,
   square,

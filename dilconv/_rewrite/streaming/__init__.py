@@ -1,6 +1,7 @@
 """Turns an offline model into a stream.
 
     tracer, graph    one run of the model on shapes alone, as a graph of ATen calls
+    spellings        calls that it records as simpler ones
     survey           runs at many lengths: which axes are time, and how long each one is
     lowering, rules  each call as steps on time-major frames, or the reason why it cannot stream
     fusion           fewer steps

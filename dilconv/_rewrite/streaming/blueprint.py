@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -16,7 +17,7 @@ from dilconv._rewrite.streaming import fusion, schedule
 from dilconv._rewrite.streaming.builder import with_settings
 from dilconv._rewrite.streaming.graph import replaced
 from dilconv._rewrite.streaming.lowering import Port, lower
-from dilconv._rewrite.streaming.steps import Fixed, Kind, Setting, Step
+from dilconv._rewrite.streaming.steps import Fixed, Kind, Setting, Signal, Step
 from dilconv._rewrite.streaming.survey import Survey
 from dilconv._runtime.library import native
 from dilconv._runtime.options import options
@@ -34,6 +35,7 @@ class Blueprint:
         self.returns_as_is = self._structure.is_leaf() and self.outputs[0].dtype == self.dtype
         self.isa, self.steps, self.lengths = options.isa, builder.steps, builder.lengths
         self.widths = [signal.width for signal in builder.signals]
+        self.shortest = 0  # that a signal may be
         self._joins, self._settings = builder.joins, builder.settings
         self._held = {
             i: s.value for i, s in enumerate(builder.signals) if isinstance(s.value, Setting)
@@ -49,6 +51,7 @@ class Blueprint:
         size = self.dtype.itemsize
         weight_bytes = size * sum(builder.matrices[index].numel() for index in used)
         capacities = schedule.capacities(builder, size, weight_bytes)
+        builder.signals[0] = Signal(max(self.widths), torch.zeros(max(self.widths)))
         for index, (width, value) in enumerate(builder.signals):
             if index in capacities:
                 program.add_signal(width, capacities[index], 0)
@@ -89,7 +92,9 @@ class Blueprint:
         return pytree.tree_unflatten(leaves, self._structure)
 
     def mismatch(self, received: Sequence[int]) -> str | None:
-        """Why the model itself would refuse inputs of these lengths."""
+        """Why a signal cannot end at these lengths."""
+        if received[0] < self.shortest:
+            return f"the model treats short signals apart, so the stream needs {self.shortest}"
         values = self.lengths.evaluate(received)
         for pair, layer in self._joins.items():
             first, second = (values[length.rule] + length.plus for length in pair)
@@ -97,15 +102,23 @@ class Blueprint:
                 return f"{layer} would meet signals of {first} and {second} samples"
         return None
 
+    def _settled(self, state: Any, samples: int) -> list[int]:
+        """Each output's length after so many samples, with the other inputs in step."""
+        inputs = self.steps[: self.lengths.inputs]
+        return state.settled([math.ceil(samples * self.lengths.band(s.rows).rate) for s in inputs])
+
+    def first_output(self) -> int:
+        """The fewest samples that settle any output."""
+        state = self.new_state()
+        return bisect.bisect(range(1 << 40), False, key=lambda n: any(self._settled(state, n)))
+
     @functools.cached_property
     def latency(self) -> int:
         state, lengths, period = self.new_state(), self.lengths, self.lengths.period()
-        rates = [lengths.band(step.rows).rate for step in self.steps if step.kind == Kind.INPUT]
         paces = [lengths.band(step.rows).rate for step in self.steps if step.kind == Kind.OUTPUT]
         start, latency = period << 24, 0  # long after any start
         for samples in range(start, start + period):
-            settled = state.settled([math.ceil(samples * rate) for rate in rates])
-            for count, pace in zip(settled, paces, strict=True):
+            for count, pace in zip(self._settled(state, samples), paces, strict=True):
                 # The next output's own samples are all in once this many have come.
                 latency = max(latency, samples + 1 - math.ceil((count + 1) / pace))
         return latency

@@ -26,7 +26,7 @@ def _modules(model: Callable[..., Any]) -> dict[str, torch.nn.Module]:
 def borrowed(model: Callable[..., Any]) -> Iterator[None]:
     """Puts back each module's attributes and what its containers held, hooks and buffers too."""
     modules = list(_modules(model).values())
-    containers = [vars(module) for module in modules]
+    containers: list[Any] = [vars(module) for module in modules]
     containers += [v for held in containers for v in held.values() if isinstance(v, _CONTAINERS)]
     before = [(container, copy.copy(container) if container else ()) for container in containers]
     scripted = [(m, m.training) for m in modules if isinstance(m, torch.jit.ScriptModule)]
@@ -41,6 +41,19 @@ def borrowed(model: Callable[..., Any]) -> Iterator[None]:
                 _refill(container, contents)
         for module, training in scripted:
             module.training = training
+
+
+@contextlib.contextmanager
+def buffers_kept(model: Callable[..., Any]) -> Iterator[None]:
+    """Undoes a real run's writes to the model's buffers."""
+    buffers = [x for module in _modules(model).values() for x in module.buffers(recurse=False)]
+    before = [buffer.detach().clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(buffers, before, strict=True):
+            if not torch.equal(buffer, value):
+                buffer.data.copy_(value)
 
 
 def watch_layers(model: Callable[..., Any], report: Callable[[str], None]) -> None:

@@ -71,6 +71,14 @@ class Frames:
         return self.viewed(self.cells[(None,) * added], self.axis + added)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stretch:
+    """A few moments of a tensor, counted from its start or, if negative, from its end."""
+
+    of: Frames
+    moments: list[int]
+
+
 Value = Frames | Fixed
 
 
@@ -107,7 +115,7 @@ def with_settings(value: Any, read: Callable[[Setting], Tensor]) -> Any:
 class Builder:
     def __init__(self, lengths: Lengths) -> None:
         self.lengths = lengths
-        self.signals = [Signal(1, torch.zeros(1))]  # the fill of sources that never need one
+        self.signals = [Signal(0)]  # zeros, for a source without padding whose signal ends early
         self.steps: list[Step] = []
         self.matrices: list[Tensor] = []
         # A setting is an input's position, or a function and its arguments.

@@ -27,7 +27,7 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         if not self.survey.is_fixed(self.node, name):
-            raise self.refusal(f"takes a `{name}` that depends on the length of the input")
+            raise self.refusal(f"has an argument `{name}` that depends on the length of the input")
         if name in self.values:
             return self.values[name]
         schema = self.node.op._schema.arguments if self.node.op else ()

@@ -69,8 +69,8 @@ class _Fusion:
                 top, bottom = (matrices[index] for index in pair)
                 stacked[pair] = len(matrices)
                 matrices.append(torch.cat([top[:1].double() + bottom[:1], top[1:], bottom[1:]]))
-            segments = tuple((first_tap + tap, *rest) for tap, *rest in theirs.segments)
-            parts.append(Part(ours.segments + segments, stacked[pair], ours.offset))  # type: ignore[arg-type]
+            segments = tuple((first_tap + tap, at, depth) for tap, at, depth in theirs.segments)
+            parts.append(Part(ours.segments + segments, stacked[pair], ours.offset))
         writer.parts = parts
         writer.sources += [_shifted(each, shift) for each in other.sources]
         writer.ops.insert(-1, *other.ops[:1])

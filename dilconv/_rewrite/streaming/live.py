@@ -8,11 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from dilconv._ops.arguments import ArgumentError, integer, is_sequence
-from dilconv._rewrite.streaming.borrowing import borrowed
-from dilconv._rewrite.streaming.graph import NotStreamable
 from dilconv._runtime.explain import FixedSteps
 
 if TYPE_CHECKING:
@@ -133,7 +130,7 @@ class Stream(FixedSteps):
             if why := self._blueprint.mismatch(received):
                 totals = " and ".join(map(str, received))
                 raise ArgumentError(
-                    f"the model takes no input of {totals} samples: {why}. "
+                    f"the signal cannot end after {totals} samples: {why}. "
                     "Feed it more, or call reset()"
                 )
             return self._blueprint.structured(self._state.flush())
@@ -199,39 +196,6 @@ def _time_axes(examples: Sequence[Any], dim: Any) -> list[int | None]:
     return axes
 
 
-def _compare(
-    live: Stream,
-    model: Callable[..., Any],
-    examples: Sequence[Any],
-    axes: Sequence[int | None],
-    lengths: Sequence[int],
-) -> None:
-    """At these lengths the model takes another path, which must give the same results."""
-    generator, remaining, inputs = torch.Generator().manual_seed(0), iter(lengths), list(examples)
-    for position, (x, axis) in enumerate(zip(examples, axes, strict=True)):
-        if axis is not None:
-            x = x.detach().index_select(axis, torch.arange(next(remaining)) % x.shape[axis])
-            noisy = x.is_floating_point() and not x.diff(dim=axis).any()
-            inputs[position] = torch.randn(x.shape, generator=generator).to(x) if noisy else x
-    with borrowed(model), torch.random.fork_rng([]):
-        expected = pytree.tree_leaves(model(*map(_kept, inputs)))
-    copy = live.clone()
-    pieces = zip(pytree.tree_leaves(copy(*inputs)), pytree.tree_leaves(copy.flush()), strict=True)
-    ports = iter(live._blueprint.outputs)
-    for whole, pair in zip(expected, pieces, strict=False):
-        if isinstance(pair[0], Tensor):
-            ours = torch.cat(pair, next(ports).axis).double().flatten()
-            theirs = whole.double().flatten() if isinstance(whole, Tensor) else ours[:0]
-            limit = (
-                max(1e-3, 8 * torch.finfo(whole.dtype).eps) if pair[0].is_floating_point() else 0
-            )
-            if len(ours) != len(theirs) or (ours - theirs).norm() > limit * theirs.norm():
-                raise NotStreamable(
-                    f"cannot stream the model: on {lengths[0]} samples it computes something else "
-                    "than on a long input, and a stream cannot know the length in advance"
-                )
-
-
 def stream(
     model: Callable[..., Any], *examples: Any, dim: int | Sequence[int | None] | None = -1
 ) -> Stream:
@@ -242,6 +206,7 @@ def stream(
     mode, and is not changed. If a layer cannot stream, the error names it and says why.
     """
     from dilconv._rewrite.streaming.blueprint import Blueprint
+    from dilconv._rewrite.streaming.short_signals import shortest_signal
     from dilconv._rewrite.streaming.survey import Survey
 
     if not callable(model):
@@ -251,6 +216,5 @@ def stream(
     blueprint = Blueprint(survey, examples, axes)
     settings = {i: _kept(x) for i, x in enumerate(examples) if axes[i] is None}
     live = Stream(blueprint, blueprint.new_state(), settings)
-    for lengths in survey.exceptions():
-        _compare(live, model, examples, axes, lengths)
+    blueprint.shortest = shortest_signal(live, survey)
     return live

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import dilconv._rewrite.streaming.rules  # noqa: F401  (fills RULES)
 from dilconv._rewrite.streaming import staircase, through_torch
-from dilconv._rewrite.streaming.builder import Builder, Frames, Value, in_order
+from dilconv._rewrite.streaming.builder import Builder, Frames, Stretch, Value, in_order
 from dilconv._rewrite.streaming.call import RULES, Call
 from dilconv._rewrite.streaming.graph import Edge, Fill, Node, NotStreamable, Origin, replaced
 from dilconv._rewrite.streaming.lengths import Band, Length, Lengths
+from dilconv._rewrite.streaming.rules import ends
 from dilconv._rewrite.streaming.steps import Kind, Operand, Setting, Step
 from dilconv._rewrite.streaming.survey import Sizes, Survey
+
+_FIXED_STRETCH = "takes a fixed number of samples from one end of the signal"
 
 
 class Port(NamedTuple):
@@ -63,13 +65,13 @@ def _padded(x: Tensor, sides: Sequence[tuple[int, int]], fill: Fill) -> Tensor:
 class _Lowering:
     def __init__(self, survey: Survey, examples: Sequence[Any], axes: Sequence[int | None]) -> None:
         self.survey = survey
-        bands = []
+        bands: list[Band] = []
         for length, step in zip(survey.example_lengths, survey.steps, strict=True):
             rate = Fraction(step, survey.steps[0])
             slack = float(abs(length - rate * survey.example_lengths[0]) + max(rate, 1))
             bands.append(Band(rate, -slack, slack) if bands else Band(rate, 0, 0))
         self.builder = builder = Builder(Lengths(bands))
-        self.results: dict[tuple[Node, int], Value] = {}
+        self.results: dict[tuple[Node, int], Value | Stretch | NotStreamable] = {}
         self._rules: list[tuple[int, ...]] = []  # each rule's value at each point
         self.inputs: dict[int, Value] = {}
         for position, (example, axis) in enumerate(zip(examples, axes, strict=True)):
@@ -104,6 +106,10 @@ class _Lowering:
             point = lengths.over(Length(0, -survey.example_lengths[0]), survey.steps[0])
             stair = lengths.over(point.more(stairs.shift), stairs.run)
             return lengths.times(stair, stairs.rise).more(stairs.plus)
+        if like and (rate := lengths.band(like).rate).numerator > 1 and rate.denominator > 1:
+            scaled = lengths.times(Length(), rate.numerator)
+            if rounded := self._rounded(scaled, sizes, rate.denominator):
+                return rounded
         for length in known if like else ():
             assert like is not None
             pairs = zip(sizes, self._sizes(length), strict=True)
@@ -112,10 +118,11 @@ class _Lowering:
                 return lengths.lesser(like, other)
         raise node.refusal("has a length that follows no fixed rate")
 
-    def _rounded(self, length: Length, sizes: Sizes) -> Length | None:
-        """`length`, taken to a multiple of something, if that gives these sizes."""
+    def _rounded(self, length: Length, sizes: Sizes, divisor: int = 1) -> Length | None:
+        """`length / divisor`, taken to a multiple of something, if that gives these sizes."""
         lengths, survey = self.builder.lengths, self.survey
-        fitting = [s for s in staircase.candidates(self._sizes(length), sizes) if s.rise == s.run]
+        candidates = staircase.candidates(self._sizes(length), sizes)
+        fitting = [stairs for stairs in candidates if stairs.rise * divisor == stairs.run]
         if not fitting:
             return None
         (low, high), start = fitting, min(survey.points)
@@ -128,9 +135,9 @@ class _Lowering:
         if doubts and survey.refine(sorted(doubts)[len(doubts) // 2][1]):
             raise _SurveyGrew
         multiples = lengths.over(length.more(low.shift), low.run)
-        return lengths.times(multiples, low.run).more(low.plus)
+        return lengths.times(multiples, low.rise).more(low.plus)
 
-    def value(self, edge: Edge, user: Node) -> Value:
+    def value(self, edge: Edge, user: Node) -> Value | Stretch:
         twins = self.survey.twins(edge)
         shapes = list(zip(*(twin.shape for twin in twins), strict=True))
         if edge.node.origin <= Origin.COUNT:
@@ -141,10 +148,12 @@ class _Lowering:
             if not any(map(_varies, shapes)):
                 assert edge.value is not None
                 return edge.value
-        if edge.node.name == "constant":
-            x = self._lower(edge.node, 0, {"value": edge.value})
-        else:
-            x = self.results[edge.node, edge.index]
+        key = edge.node, edge.index
+        if edge.node.name == "constant" and key not in self.results:
+            self.results[key] = self._lower(edge.node, 0, {"value": edge.value})
+        x = self.results[key]
+        if isinstance(x, NotStreamable):
+            return self._unchanging(edge, user, shapes, x)
         fills = {twin.fill for twin in twins} - {None}
         if len(fills) > 1:
             raise user.refusal("takes a signal that is padded differently at different lengths")
@@ -153,14 +162,37 @@ class _Lowering:
         varying = [
             axis for axis, sizes in enumerate(shapes) if _varies(sizes) or _varies(kept[axis])
         ]
+        if isinstance(x, Stretch):
+            if not edge.kept == edge.shape == edge.node.shapes[edge.index] or varying:
+                raise user.refusal(_FIXED_STRETCH)
+            return x
         if not isinstance(x, Frames):
             if varying:
                 raise user.refusal("takes a part of a constant that grows with the input")
             whole = edge.kept == edge.shape == edge.node.shapes[edge.index]
             return x if whole else self.builder.derive(_resized, x, edge.kept, edge.shape, fill)
+        if (
+            not varying
+            and edge.shape == edge.kept
+            and replaced(edge.kept, x.axis, 1) == x.cells.shape
+        ):
+            return Stretch(x, list(range(edge.kept[x.axis])))
         if varying != [x.axis] or not _varies(kept[x.axis]):
-            raise user.refusal("takes a fixed stretch from the start of the signal")
+            raise user.refusal(_FIXED_STRETCH)
         return self._resize(x, edge, user, kept[x.axis], shapes[x.axis], fill)
+
+    def _unchanging(
+        self, edge: Edge, user: Node, shapes: Sequence[Sizes], refusal: NotStreamable
+    ) -> Frames:
+        """A mask such as `arange(length) < length` needs the length, yet never changes."""
+        axes = [axis for axis, sizes in enumerate(shapes) if _varies(sizes)]
+        if edge.value is None or len(axes) > 1 or not self.survey.has_fixed_value(edge):
+            raise refusal
+        first = edge.value.narrow(axes[0], 0, 1)
+        if not bool((edge.value == first).all()):
+            raise refusal
+        length = self.formula(user, shapes[axes[0]], None)
+        return self.builder.constant(first, in_order(first.shape), axes[0], length)
 
     def _resize(
         self, x: Frames, edge: Edge, user: Node, kept: Sizes, sizes: Sizes, fill: Fill | None
@@ -186,10 +218,14 @@ class _Lowering:
             return [self._arguments(item, user) for item in value]
         return self.value(value, user) if isinstance(value, Edge) else value
 
-    def _fixed(self, call: Call) -> Value:
+    def _fixed(self, call: Call) -> Value | Stretch:
         """A result without a time axis, which must come from others without."""
         node, index = call.node, call.index
-        if any(map(_holds_time, call.values.values())):
+        if stretch := ends.stretch(call):
+            return stretch
+        if _holds(Stretch, list(call.values.values())):
+            raise node.refusal(_FIXED_STRETCH)
+        if _holds(Frames, list(call.values.values())):
             raise node.refusal("reduces time to a fixed size, which takes the whole signal")
         arguments, shape = {name: call[name] for name in call.values}, node.shapes[index]
         name, op = node.name, node.op
@@ -215,7 +251,7 @@ class _Lowering:
 
         return self.builder.derive(evaluate, arguments)
 
-    def _lower(self, node: Node, index: int, values: dict[str, Any]) -> Value:
+    def _lower(self, node: Node, index: int, values: dict[str, Any]) -> Value | Stretch:
         sizes = self.survey.result_sizes(node, index)
         varying = [axis for axis, each in enumerate(sizes) if _varies(each)]
         axis = varying[0] if varying else -1
@@ -237,6 +273,9 @@ class _Lowering:
             raise node.refusal("relates every moment to every other, as attention does")
         if call.dtype.is_complex or 0 in call.shape:
             raise node.refusal("gives a signal that is complex or has no channels")
+        joins = node.name == "assignment" or (node.name == "cat" and call["dim"] == axis)
+        if _holds(Stretch, [x for name, x in values.items() if not joins or name == "new"]):
+            raise node.refusal(_FIXED_STRETCH)
         y = RULES[node.name](call) if node.name in RULES else None
         if y is None:
             if why := through_torch.why_not(call):
@@ -261,23 +300,23 @@ class _Lowering:
             if node.name == "input":
                 self.results[node, 0] = self.inputs[node.arguments["position"]]
             elif node.name != "constant":
-                values = {name: self._arguments(x, node) for name, x in node.arguments.items()}
-                for index in range(len(node.shapes)):
-                    if (node, index) in wanted:
+                indices = [index for index in range(len(node.shapes)) if (node, index) in wanted]
+                try:
+                    values = {name: self._arguments(x, node) for name, x in node.arguments.items()}
+                    for index in indices:
                         self.results[node, index] = self._lower(node, index, values)
+                except NotStreamable as refusal:
+                    if node.origin > Origin.COUNT:
+                        raise
+                    self.results |= {(node, index): refusal for index in indices}
         outputs = [self._output(leaf) for leaf in survey.reference.outputs]
         if not any(isinstance(output, Port) for output in outputs):
             raise NotStreamable("cannot stream the model: it returns no tensor")
         return Lowered(builder, outputs, survey.reference.structure, self._dtype())
 
     def _output(self, leaf: Any) -> Any:
-        if leaf is None or isinstance(leaf, int | float | str):
-            return leaf
         if not isinstance(leaf, Edge):
-            raise NotStreamable(
-                f"cannot stream the model: it returns a {type(leaf).__name__}, and only tensors "
-                "in tuples, lists and dicts can be streamed"
-            )
+            return leaf
         user = Node(
             "its result", None, {}, [], [], Origin.SIGNAL, leaf.node.layer or "the model", 0
         )
@@ -312,8 +351,10 @@ class _Lowering:
         return torch.float64 if counts_exactly else torch.float32
 
 
-def _holds_time(value: Any) -> bool:
-    return any(map(_holds_time, value)) if isinstance(value, list) else isinstance(value, Frames)
+def _holds(kind: type, value: Any) -> bool:
+    return (
+        any(_holds(kind, x) for x in value) if isinstance(value, list) else isinstance(value, kind)
+    )
 
 
 def lower(survey: Survey, examples: Sequence[Any], axes: Sequence[int | None]) -> Lowered:

@@ -45,6 +45,7 @@ class Function(enum.IntEnum):
     MINIMUM = enum.auto()
     LEAKY_RELU = enum.auto()
     ELU = enum.auto()
+    KEEP = enum.auto()
     POWER = enum.auto()
     ABS = enum.auto()
     SQUARE = enum.auto()

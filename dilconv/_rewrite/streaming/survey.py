@@ -22,6 +22,7 @@ Sizes = tuple[int, ...]  # one size, at each of a survey's points
 
 _RANDOM_POINTS = 8
 _ADJACENT_POINTS = 16
+SHORTENING = 3  # from each short run to the next
 # The long runs are about as long as gives their largest signal this many elements.
 _ELEMENTS = 1 << 21
 
@@ -64,6 +65,9 @@ def _match(reference: Trace, other: Trace) -> _Run:
             or (known and run.nodes[node] is not twin)
         ):
             culprit = node if node.origin >= twin.origin and node.layer else twin
+            if "pad" in (node.name, twin.name):
+                padder = node if node.name == "pad" else twin
+                raise padder.refusal("puts cells before the start at some lengths only")
             raise culprit.refusal("runs at some lengths of the input and not at others")
         run.nodes[node], run.edges[ours] = twin, theirs
         if node.origin <= Origin.COUNT and not _agree(ours.value, theirs.value):
@@ -96,11 +100,11 @@ class Survey:
     def __init__(
         self, model: Callable[..., Any], examples: Sequence[Any], axes: Sequence[int | None]
     ) -> None:
-        self._call = model, examples, axes
+        self.call = model, examples, axes
         self.example_lengths = [
             x.shape[axis] for x, axis in zip(examples, axes, strict=True) if axis is not None
         ]
-        self._example = trace(*self._call, self.example_lengths, Limits())
+        self._example = trace(*self.call, self.example_lengths, Limits())
         self._random = random.Random(0)
         self._failure: Exception | None = None
         self._growth = max(2, _ELEMENTS // self._example.largest)
@@ -131,12 +135,15 @@ class Survey:
     def _trace(self, lengths: Sequence[int]) -> Trace | None:
         """None if the model takes no input of these lengths."""
         try:
-            return trace(*self._call, lengths, self._limits)
+            return trace(*self.call, lengths, self._limits)
         except NotStreamable:
             raise
         except Exception as error:
             self._failure = error
             return None
+
+    def takes(self, point: int) -> bool:
+        return self._trace(self.lengths(point)) is not None
 
     def _length_refusal(self) -> NotStreamable:
         return NotStreamable(
@@ -148,7 +155,7 @@ class Survey:
         least = max(self._growth * self.example_lengths[0] // steps[0], count)
         return self._random.sample(range(least, 3 * least), count)
 
-    def _takes(self, steps: Sequence[int], tries: int, avoid: int = 0) -> bool:
+    def _takes_steps(self, steps: Sequence[int], tries: int, avoid: int = 0) -> bool:
         points = [k + (avoid and k % avoid == 0) for k in self._long_points(steps, 32)[:tries]]
         return all(self._trace(self.lengths(k, steps)) for k in points)
 
@@ -167,9 +174,11 @@ class Survey:
         )
         choices = [(exact, 1), (rounded, 1), (exact, common), (rounded, min(strides, 1 << 16))]
         for unit, multiple in choices:
-            if self._takes([size * multiple for size in unit], 3):
+            if self._takes_steps([size * multiple for size in unit], 3):
                 for prime in list(_prime_factors(multiple)):
-                    if self._takes([size * multiple // prime for size in unit], 2, avoid=prime):
+                    if self._takes_steps(
+                        [size * multiple // prime for size in unit], 2, avoid=prime
+                    ):
                         multiple //= prime
                 self.steps = [size * multiple for size in unit]
                 return
@@ -230,6 +239,9 @@ class Survey:
         shapes = (run.nodes[node].shapes[index] for run in self._runs.values())
         return list(zip(*shapes, strict=True))
 
+    def numbers(self, node: Node, name: str) -> Sizes:
+        return tuple(run.nodes[node].arguments[name] for run in self._runs.values())
+
     def twins(self, edge: Edge) -> list[Edge]:
         return [run.edges[edge] for run in self._runs.values()]
 
@@ -242,17 +254,17 @@ class Survey:
         runs = more or self._runs.values()
         return all(_plain(run.nodes[node].arguments.get(name)) == ours for run in runs)
 
-    def exceptions(self) -> Iterator[list[int]]:
-        """Shorter lengths, the examples' among them, at which the model breaks its pattern."""
+    def exceptions(self) -> Iterator[int]:
+        """Points below the long runs, the examples' too, at which the model breaks its pattern."""
         lengths, step = self.example_lengths, self.steps[0]
         points, length = {0}, self.lengths(min(self.points))[0]
-        while (length := length // 3) > 0:
+        while (length := length // SHORTENING) > 0:
             points.add((length - lengths[0]) // step)
         for point in sorted(points):
             if min(self.lengths(point)) > 0:
                 traced = self._trace(self.lengths(point)) if point else self._example
                 if traced is not None and not self._follows_pattern(point, traced):
-                    yield self.lengths(point)
+                    yield point
 
     def _follows_pattern(self, point: int, traced: Trace) -> bool:
         try:

@@ -134,7 +134,8 @@ def _add(
     )
     tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Frames | Setting | Tensor)]
     edges = edges_in(list(call.node.arguments.values()))
-    step, arguments, spans, folded = Step(Kind.TORCH, rows, []), [], {}, 1
+    step, spans, folded = Step(Kind.TORCH, rows, []), {}, 1
+    arguments: list[_Argument] = []
     for position, edge in zip(tensors, edges, strict=True):
         x, first = leaves[position], len(arguments)
         if isinstance(x, Tensor):

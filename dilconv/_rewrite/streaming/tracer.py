@@ -18,12 +18,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dilconv._ops.conv import vendor
-from dilconv._rewrite import onnx
+from dilconv._rewrite.streaming import spellings
 from dilconv._rewrite.streaming.borrowing import borrowed, watch_layers
 from dilconv._rewrite.streaming.graph import Edge, Graph, Origin, Result, refusal
 
-aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 # Composite ops that say more whole than in pieces.
@@ -37,7 +35,6 @@ _READ_ONLY_SHAPES = {
     *("zeros_like", "ones_like", "full_like", "empty_like"),
     *("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"),
 }
-_DILCONV_CONVOLUTIONS = {"conv", "conv_transpose", "conv_bias_activation", "conv_chain"}
 
 
 class Limits(NamedTuple):
@@ -72,7 +69,11 @@ class _Placeholder(Tensor):
     @staticmethod
     def __new__(cls, layout: _Layout) -> _Placeholder:
         return Tensor._make_wrapper_subclass(
-            cls, layout.shape, strides=layout.strides, dtype=layout.dtype, device="cpu"
+            cls,
+            layout.shape,
+            strides=layout.strides,
+            dtype=layout.dtype,
+            device=torch.device("cpu"),
         )
 
     @classmethod
@@ -182,7 +183,7 @@ class _Recorder(TorchDispatchMode):
                 return op._op_dk(_COMPOSITE, *args, **kwargs or {})
         if origin >= Origin.SETTING:
             with self:
-                if (result := _in_simpler_ops(op, name, arguments)) is not None:
+                if (result := spellings.in_simpler_ops(op, name, arguments)) is not None:
                     return result
         if name in _READ_ONLY_SHAPES:
             like = args[0]
@@ -218,7 +219,10 @@ class _Recorder(TorchDispatchMode):
         return self.graph.call(op, arguments, results, origin)
 
     def _call(self, op: Any, name: str, arguments: dict[str, Any], origin: Origin) -> Any:
-        if origin >= Origin.SETTING or (origin and torch.Tag.pointwise in op.tags):
+        broadcasts = (
+            torch.Tag.pointwise in op.tags and torch.Tag.data_dependent_output not in op.tags
+        )
+        if origin >= Origin.SETTING or (origin and broadcasts):
             like = self._layouts(op, name, arguments)
             size = max((tensor.numel() for tensor in _tensors(like)), default=0)
         else:
@@ -269,14 +273,14 @@ class _Recorder(TorchDispatchMode):
         slot = self.slot(target) if isinstance(target, Tensor) else None
         if slot is None or (origin and "out" in arguments):
             raise self.refuse(name, "writes to its arguments")
-        edge = None
+        edge = result = None
         if origin:
             with self:
-                result = _out_of_place(op, name, arguments)
+                result = spellings.out_of_place(name, arguments)
             if result is None:
                 raise self.refuse(name, "writes to its argument")
             edge = self.slot(result).current() or self.graph.constant(result)
-        if torch.Tag.inplace_view in op.tags and origin:
+        if torch.Tag.inplace_view in op.tags and result is not None:
             with torch._C._DisableTorchDispatch():
                 target.as_strided_(result.shape, result.stride(), 0)
             self.slots[id(target)] = dataclasses.replace(self.slot(result), tensor=target)
@@ -306,40 +310,6 @@ class _Recorder(TorchDispatchMode):
         slot.edge = edge
 
 
-def _out_of_place(op: Any, name: str, arguments: dict[str, Any]) -> Tensor | None:
-    target = arguments.get("self")
-    packet = getattr(aten, name.removesuffix("_"), None)
-    if target is None or not name.endswith("_") or packet is None:
-        return None
-    if name == "copy_":
-        return arguments["src"].to(target.dtype).expand(target.shape)
-    if name in ("zero_", "fill_"):
-        return torch.zeros_like(target).add(arguments.get("value", 0)).to(target.dtype)
-    return packet(**arguments).to(target.dtype)
-
-
-def _in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
-    x = next(iter(arguments.values()), None)
-    if op.namespace == "dilconv" and name in _DILCONV_CONVOLUTIONS:
-        given = [arguments.get(a.name, a.default_value) for a in op._schema.arguments]
-        return vendor.conv_chain(*given) if name == "conv_chain" else onnx.lower(op, *given)
-    if name == "convolution" and not arguments["transposed"] and any(arguments["padding"]):
-        padding = list(arguments["padding"]) * ((x.dim() - 2) // len(arguments["padding"]))
-        padded = aten.constant_pad_nd(x, [side for pad in padding[::-1] for side in (pad, pad)])
-        return op(**{**arguments, "input": padded, "padding": [0] * len(padding)})
-    if name in ("split", "split_with_sizes", "unsafe_split"):
-        dim = arguments.get("dim", 0)
-        sizes = arguments.get("split_sizes") or [arguments["split_size"]] * max(
-            math.ceil(x.shape[dim] / arguments["split_size"]), 1
-        )
-        ends = itertools.accumulate(sizes)
-        return [aten.slice(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
-    if name == "unbind":
-        dim = arguments.get("dim", 0)
-        return [x.select(dim, i) for i in range(x.shape[dim])]
-    return None
-
-
 def trace(
     model: Callable[..., Any],
     examples: Sequence[Any],
@@ -364,13 +334,17 @@ def trace(
             # Below autograd, composite ops arrive whole.
             with torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
                 leaves, structure = pytree.tree_flatten(model(*inputs))
+            for leaf in leaves:
+                if not isinstance(leaf, Tensor | int | float | str | None):
+                    why = f"has type {type(leaf).__name__}; return tensors, tuples, lists or dicts"
+                    raise refusal("the model", "its result", why)
             outputs = [recorder.edge(x) if isinstance(x, Tensor) else x for x in leaves]
         finally:
             for tensor, value in reversed(recorder.undo):
                 for reader in recorder.readers.pop(tensor.untyped_storage().data_ptr(), []):
                     reader.value = reader.value.clone() if reader.value is not None else None
                 tensor.data.copy_(value)
-    result = Trace(outputs, structure, len(recorder.slots), recorder.largest)
+    traced = Trace(outputs, structure, len(recorder.slots), recorder.largest)
     recorder.slots.clear()  # views refer back to the recorder, which would hold on to its tensors
     recorder.readers.clear()
-    return result
+    return traced

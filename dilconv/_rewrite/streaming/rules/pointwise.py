@@ -42,10 +42,13 @@ def _on_floats(*names: str) -> Callable[[Callable[[Call], Frames | None]], objec
 
 @rule("_to_copy")
 def convert(call: Call) -> Frames | None:
-    """Every signal is held in the stream's one floating type."""
-    before = call.node.arguments["self"].dtype
-    widens = call.dtype == torch.int64 and not before.is_floating_point
-    return call["self"] if call.dtype.is_floating_point or widens else None
+    """Every signal is held in the stream's one floating type, so only a narrowing does anything."""
+    before, after = call.node.arguments["self"].dtype, call.dtype
+    if before.is_floating_point:
+        widens = after.is_floating_point and after.itemsize > before.itemsize
+    else:
+        widens = after in (torch.int64, torch.float32, torch.float64)
+    return call["self"] if widens else None
 
 
 @_on_floats(*_UNARY)

@@ -8,6 +8,7 @@ from torch import Tensor
 from dilconv._rewrite.streaming.builder import TAP, Frames, in_order, shape_of
 from dilconv._rewrite.streaming.call import Call, rule
 from dilconv._rewrite.streaming.graph import replaced
+from dilconv._rewrite.streaming.rules import ends
 from dilconv._rewrite.streaming.steps import Kind, Step
 
 
@@ -136,7 +137,7 @@ def pad(call: Call) -> Frames:
 def cat(call: Call) -> Frames:
     axis = call["dim"] % len(call.shape)
     if axis == call.axis:
-        raise call.refusal("joins signals end to end")
+        return ends.join(call)
     join = torch.cat if call.node.name == "cat" else torch.stack
     return call.builder.combined(call["tensors"], call.axis, lambda names: join(names, axis))
 
@@ -146,12 +147,14 @@ def assignment(call: Call) -> Frames:
     """`whole`, after `new` was written in place to a view of it."""
     whole, part, new = call["self"], call["part"], call["new"]
     places = whole.cells.flatten().tolist()
-    if (
-        not isinstance(part, Frames)
-        or (part.signal, part.offset, part.length) != (whole.signal, whole.offset, whole.length)
-        or len(set(places)) < len(places)
+    if not isinstance(part, Frames) or (part.signal, part.offset, part.length) != (
+        whole.signal,
+        whole.offset,
+        whole.length,
     ):
-        raise call.refusal("overwrites a stretch of time")
+        return ends.overwrite(call)
+    if len(set(places)) < len(places):
+        raise call.refusal("writes to elements that share their memory")
     position = {place: i for i, place in enumerate(places)}
     written = torch.tensor([position[place] for place in part.cells.flatten().tolist()])
 
