@@ -1,6 +1,7 @@
 """Seeded random models, cut into random chunks, equal the whole-signal result."""
 
 import contextlib
+import copy
 import random
 
 import pytest
@@ -117,24 +118,25 @@ def check_random_model(seed):
     generator = Generator(seed)
     rng, shape = generator.rng, (generator.rng.choice([1, 1, 3]), generator.channels)
     model, length = generator.model(), 16
+    dtype = torch.float32 if seed % 2 else torch.float64
 
     def whole(x):
         try:
             with torch.no_grad():
-                return model(x)
+                return model(x.double())
         except RuntimeError:  # too short for some layer
             return None
 
-    while (y := whole(torch.randn(*shape, length).double())) is None or y.shape[-1] < 2:
+    while (y := whole(torch.randn(*shape, length))) is None or y.shape[-1] < 2:
         length *= 2
-    live = dilconv.stream(model, torch.randn(*shape, 2 * length).double())
+    live = dilconv.stream(copy.deepcopy(model).to(dtype), torch.randn(*shape, 2 * length).to(dtype))
     room = live._state.bytes()
     for total in (length + rng.randrange(length), 3 * length + 1, 40 * length + rng.randrange(64)):
-        x = torch.randn(*shape, total).double()
+        x = torch.randn(*shape, total).to(dtype)
         pieces = run_in_chunks(live, x, cuts(total, rng))
         assert_close(joined(pieces, whole(x)))
     for total in range(0, length, 1 + length // 16):  # too short for the model, or barely not
-        x = torch.randn(*shape, total).double()
+        x = torch.randn(*shape, total).to(dtype)
         pieces = [live(x)]
         if total and (y := whole(x)) is not None and y.numel():
             assert_close([(torch.cat([*pieces, live.flush()], -1), y)])
