@@ -57,7 +57,8 @@ class RandomGraph(nn.Module):
                 result = function(*(values[i] for i in (source, *others)))
             except (RuntimeError, ValueError):
                 continue
-            if 0 < result.numel() < 20_000 and min(result.shape[2:]) > 1:
+            # A norm of two or three values amplifies rounding without bound.
+            if result.numel() < 20_000 and min(result.shape[2:]) > 1 and result[0, 0].numel() > 3:
                 if isinstance(function, nn.Module):
                     self.layers.append(function)
                     function = len(self.layers) - 1

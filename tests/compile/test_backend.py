@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from graph_cases import Model, assert_same, check, step, trained
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import dilconv
@@ -156,6 +157,17 @@ class TestFreeze:
         assert all("frozen" in row.problem for row in dilconv.explain(fast, x))
 
     @torch.no_grad()
+    def test_convolutions_write_straight_into_a_concatenation(self):
+        def forward(m, x):
+            return m.head(torch.cat([m.left(x).relu(), m.right(x)], 1))
+
+        branches = {"left": nn.Conv2d(8, 8, 1), "right": nn.Conv2d(8, 12, 1)}
+        model, x = Model(forward, head=nn.Conv2d(20, 2, 1), **branches), image()
+        result, (code,) = run_and_get_code(frozen(model), x)
+        assert_same(result, model(x))
+        assert "cpp_fused" not in code
+
+    @torch.no_grad()
     def test_a_parameter_that_is_an_argument_stays_live(self):
         model, latent = block(), nn.Parameter(image())
         fast = frozen(model)
@@ -176,6 +188,8 @@ class TestFreeze:
 
 def _deque(m, x):
     m.frames.append(m.block(x))
+    if len(m.frames) > 2:  # Dynamo itself overlooks a deque's maxlen
+        m.frames.popleft()
     return sum(m.frames)
 
 
@@ -208,7 +222,7 @@ def _views_a_sum(m, x):
 )
 @torch.no_grad()
 def test_models_with_python_of_their_own(forward, converted, freeze):
-    frames = collections.deque(maxlen=2)
+    frames = collections.deque()
     stock = Model(forward, block=block(), frames=frames, past=image(), flag=False, features=[])
     model = dilconv.convert(copy.deepcopy(stock)) if converted else copy.deepcopy(stock)
     for each in (stock, model):

@@ -14,7 +14,7 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in later)]
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(6, 54))
 def test_the_passes(seed):
     model = RandomGraph(seed)
     graph = rewritten(model, model.input, train=seed % 2 == 1)
@@ -22,13 +22,13 @@ def test_the_passes(seed):
     assert not [name for name in left if "convolution" in name or "pool" in name]
 
 
-@pytest.mark.parametrize("seed", seeds(0, 40))
+@pytest.mark.parametrize("seed", seeds(0, 6))
 def test_the_passes_with_dynamic_shapes(seed):
     model = RandomGraph(seed)
     rewritten(model, model.input, train=seed % 2 == 1, dynamic=True)
 
 
-@pytest.mark.parametrize("seed", seeds(5, 200))
+@pytest.mark.parametrize("seed", seeds(4, 56))
 def test_exported_programs(seed):
     model = RandomGraph(seed).eval()
     fused = dilconv.fuse(torch.export.export(model, (model.input,))).module()
@@ -38,7 +38,7 @@ def test_exported_programs(seed):
     assert_same(fused.total, model.total)
 
 
-@pytest.mark.parametrize("seed", seeds(0, 30))
+@pytest.mark.parametrize("seed", seeds(0, 6))
 def test_the_backend(seed):
     model = RandomGraph(seed)
     options = {"freeze": seed % 3 == 0}

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -39,3 +41,8 @@ def test_ddp_and_fsdp_match_stock_without_stride_warnings():
 def test_the_example_learns():
     losses = re.findall(r"loss (\S+)", torchrun("examples/train_distributed.py"))
     assert float(losses[-1]) < float(losses[0]) / 2
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp_through_the_compile_backend():
+    assert torchrun("tests/compile/compiled_worker.py").count("matched") == 2

@@ -74,13 +74,23 @@ def _lower_chain(*args: Any) -> Any:
     return ir.TensorBox.create(_ChainCall(buffer, args, list(range(len(buffer.size)))))
 
 
+def _permuted_chain(*args: Any) -> torch.Tensor:
+    return OP(*args[1:]).permute(args[0]).contiguous()
+
+
+# A chain's result with its axes in memory order. It exists only between our last pass and lowering.
+_library = torch.library.Library("dilconv", "FRAGMENT")
+_library.define(f"permuted_chain(int[] axes, {str(OP._schema).partition('(')[2]}")
+_library.impl("permuted_chain", _permuted_chain, "CompositeExplicitAutograd")
+torch.library.register_fake("dilconv::permuted_chain", _permuted_chain, lib=_library)
+_PART = torch.ops.dilconv.permuted_chain.default
+
+
+@register_lowering(_PART, type_promotion_kind=None)
 def _lower_part(axes: list[int], *args: Any) -> Any:
     """A concatenation takes over a buffer whose layout is still open."""
-    call = _ChainCall(_buffer(ir.FlexibleLayout, with_strides=False), args, axes)
+    call = _ChainCall(_buffer(ir.FlexibleLayout, with_strides=False), args, list(axes))
     return ir.TensorBox.create(call)
-
-
-_lower_part._inductor_lowering_function = True  # type: ignore[attr-defined]
 
 
 def write_into_concatenations(graph: fx.Graph) -> None:
@@ -93,5 +103,5 @@ def write_into_concatenations(graph: fx.Graph) -> None:
                 continue
             chain, axes = part.args
             if chain.target is OP and len(chain.users) == len(part.users) == 1:
-                part.target, part.args = _lower_part, (list(axes), *Chain.of(chain).args)
+                part.target, part.args = _PART, (list(axes), *Chain.of(chain).args)
                 graph.erase_node(chain)

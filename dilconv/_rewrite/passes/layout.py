@@ -25,7 +25,7 @@ def choose_layouts(graph: fx.Graph, *, compiled: bool) -> None:
         follows = not moved.isdisjoint(node.all_input_nodes)
         stale = node.meta.pop(nodes.MOVED, False) or follows
         if node.target is edges.edge:
-            _restore(node, certain=compiled or not follows)
+            _restore(node, compiled=compiled, follows=follows)
             continue
         if not (stale or nodes.is_ours(node)) or not edges.takes_any_strides(node):
             continue
@@ -113,7 +113,8 @@ def _align_operands(
         key = source, tuple(axes), node.meta.get("partitioner_tag")
         if key not in copies:
             shared = compiled and (source is not operand or len(source.users) > 1)
-            copies[key] = _converted(build, source, axes, stored=shared)
+            copy = build.laid_out(source, axes)  # which Inductor would redo for each reader
+            copies[key] = _stored(build, copy) if shared else copy
         node.replace_input_with(operand, copies[key])
     return node
 
@@ -137,21 +138,22 @@ def _strides(node: fx.Node) -> list[int]:
     return [nodes.example(stride) for stride in nodes.value(node).stride()]
 
 
-def _converted(build: nodes.Builder, node: fx.Node, axes: list[int], *, stored: bool) -> fx.Node:
-    """Unless it is `stored`, Inductor transposes the tensor anew for each op that reads it."""
-    copy = build.laid_out(node, axes)
-    strides = [nodes.static(stride) for stride in nodes.value(copy).stride()]
-    if not stored or None in strides:
-        return copy
-    return build(nodes.prims.inductor_force_stride_order.default, copy, strides)
+def _stored(build: nodes.Builder, node: fx.Node) -> fx.Node:
+    """Has Inductor write the tensor, with the strides of its fake value."""
+    strides = [
+        build(aten.sym_stride.int, node, axis) if stride is None else stride
+        for axis, stride in enumerate(map(nodes.static, nodes.value(node).stride()))
+    ]
+    return build(nodes.prims.inductor_force_stride_order.default, node, strides)
 
 
-def _restore(mark: fx.Node, *, certain: bool) -> None:
-    """`certain` says that the fake strides are the real ones. ATen's kernels do not promise it."""
+def _restore(mark: fx.Node, *, compiled: bool, follows: bool) -> None:
     source: Any = mark.args[0]
-    differs = _strides(mark) != _strides(source)
-    if differs or not (certain or nodes.is_ours(source)):
-        axes = nodes.order(nodes.value(mark))
-        source = nodes.Builder(mark).laid_out(source, axes, copy=differs)
+    build, differs = nodes.Builder(mark), _strides(mark) != _strides(source)
+    # Given new strides, ATen's kernels do not always write those that their fake forms promise.
+    if differs or (follows and not compiled and not nodes.is_ours(source)):
+        source = build.laid_out(source, nodes.order(nodes.value(mark)), copy=differs)
+    if compiled and any(nodes.name(reader) == "set_" for reader in mark.users):
+        source = _stored(build, source)  # Inductor keeps the strides of results, but not of these
     mark.replace_all_uses_with(source)
     mark.graph.erase_node(mark)
