@@ -9,8 +9,19 @@ from torch.nn.parallel import DistributedDataParallel
 import dilconv
 
 
+class Block(nn.Module):
+    """FSDP2's hooks break the graph, and Dynamo starts none in a forward of torch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(176, 176, 3, padding=2, dilation=2)  # more than one bucket
+
+    def forward(self, x):
+        return self.conv(x).relu()
+
+
 def replicate(model):
-    return DistributedDataParallel(model, bucket_cap_mb=0.001)  # Dynamo splits at each bucket
+    return DistributedDataParallel(model, bucket_cap_mb=1)  # Dynamo splits at each bucket
 
 
 def shard(model):
@@ -22,15 +33,14 @@ def shard(model):
 
 def trained(wrap, compile):
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Conv2d(8, 8, 3, 1, 2, 2), nn.ReLU()) for _ in range(2))
-    model = wrap(nn.Sequential(*blocks))
+    model = wrap(nn.Sequential(Block(), Block()))
     run = torch.compile(model, backend="dilconv") if compile else model
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     torch.manual_seed(distributed.get_rank())
 
     def step():
         optimizer.zero_grad()
-        run(torch.randn(2, 8, 9, 9)).square().mean().backward()
+        run(torch.randn(2, 176, 5, 5)).square().mean().backward()
         optimizer.step()
 
     step()

@@ -47,11 +47,6 @@ class Chain:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @property
-    def on_cpu(self) -> bool:
-        """Only CPU kernels take a prologue, a late side input or a transposed layer's epilogue."""
-        return nodes.value(self.input).device.type == "cpu"
-
-    @property
     def has_prologue(self) -> bool:
         return self.input_scale is not None or self.input_activation != "none"
 

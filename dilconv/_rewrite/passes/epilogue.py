@@ -10,10 +10,8 @@ def fold_epilogues(graph: fx.Graph) -> None:
     for node in chains(graph):
         while True:
             chain = Chain.of(node)
-            folded = _crop(chain, node)
-            if chain.on_cpu or not chain.transposed:
-                folded = folded or _activation(chain, node) or _affine(chain, node)
-                folded = folded or _sum(chain, node)
+            attempts = (fold(chain, node) for fold in (_crop, _activation, _affine, _sum))
+            folded = next(filter(None, attempts), None)
             if not folded:
                 break
             first, node = node, chain.replace(folded[-1], like=node)
@@ -60,13 +58,10 @@ def _affine(chain: Chain, node: fx.Node) -> list[fx.Node]:
 
 def _sum(chain: Chain, node: fx.Node) -> list[fx.Node]:
     add = nodes.sole_reader(node)
-    late = chain.activation != "none"
     if add is None or add.target is not nodes.aten.add.Tensor or add.kwargs:
         return []
     side = add.args[1 if add.args[0] is node else 0]
-    if chain.side_input is not None or side is node or (late and not chain.on_cpu):
+    if chain.side_input is not None or side is node or not nodes.alike(side, node):
         return []
-    if not nodes.alike(side, node):
-        return []
-    chain.side_input, chain.side_after_activation = side, late
+    chain.side_input, chain.side_after_activation = side, chain.activation != "none"
     return [add]

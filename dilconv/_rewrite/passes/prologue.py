@@ -36,8 +36,7 @@ def fold_prologues(graph: fx.Graph, *, compiled: bool) -> None:
 def _takes_prologue(reader: fx.Node, input: fx.Node) -> bool:
     if reader.target is not OP or input in reader.args[1:]:
         return False
-    chain = Chain.of(reader)
-    return chain.on_cpu and not chain.has_prologue
+    return nodes.value(input).is_cpu and not Chain.of(reader).has_prologue  # CUDA has none
 
 
 def _is_unshared(node: fx.Node) -> bool:
