@@ -197,3 +197,22 @@ def test_one_fraction_among_the_weights_is_noticed_wherever_it_lies(layout):
             assert (2 * case.ours(input, weight)).frac().any()
             weight[index] -= 0.5
             assert not case.ours(input, weight).frac().any()
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(80, 40, (7, 7), batch=9),
+        Case(300, 70, (5, 5), kernel=1, batch=9),
+        Case(3, 16, (20, 20), kernel=7, stride=2, batch=9),
+        Case(512, 16, (1, 1), batch=9),
+    ],
+    ids=str,
+)
+def test_direct_gives_a_sample_the_same_bits_in_any_batch(case, layout):
+    input, weight, _ = case.tensors(layout=layout)
+    with dilconv.options.override(algorithm="direct"):
+        whole = case.ours(input, weight)
+        for size in (1, 2, 5):
+            assert torch.equal(case.ours(input[-size:], weight), whole[-size:])

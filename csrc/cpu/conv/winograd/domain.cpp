@@ -7,7 +7,7 @@ namespace {
 
 constexpr Index kStagedInputs = 16;    // input channels of the weight that are staged at once
 constexpr double kFewestOutputs = 64;  // of a block that is cut small to share it out
-constexpr double kCrossingCycles = 1.0 / 64;  // for a byte that moves from one core to another
+constexpr double kCrossingCycles = 2.0 / 64;  // for a byte that moves from one core to another
 
 // Per axis, or per factor.
 using Steps = std::array<Index, kAxes>;
@@ -98,8 +98,13 @@ void flush_subnormals(float* values, Index count) {
   }
 }
 
+// Longer lines take more operations for each point.
 double transform_cycles(const Tile& tile, double channels, int lanes, double share) {
-  return tile.passes() * (40 + 3 * share * tile.points() * std::ceil(channels / lanes));
+  double per_point = 0;
+  for (const Factor& factor : tile.factors()) {
+    if (factor.points() > 1) per_point += 1.8 + 0.2 * factor.points();
+  }
+  return 40 * tile.passes() + per_point * share * tile.points() * std::ceil(channels / lanes);
 }
 
 }  // namespace

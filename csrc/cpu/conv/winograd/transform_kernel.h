@@ -73,28 +73,44 @@ constexpr winograd::Polynomial folded_column(winograd::Transform kind, int count
   return column;
 }
 
+// Returns `at` and moves it on. Hiding it keeps the compiler from holding every multiple of the
+// step, which for want of registers it would read from the stack: that halves a transform's speed.
+template <class Pointer>
+DILCONV_INLINE Pointer step_on(Pointer& at, Index step) {
+  asm("" : "+r"(at));
+  at += step;
+  return at - step;
+}
+
 template <winograd::Transform Kind, int Count, int Length, int... Result>
-DILCONV_INLINE bool transform_lines(const LineTransform lines,
+DILCONV_INLINE bool transform_lines(const LineTransform& lines,
                                     std::integer_sequence<int, Result...>) {
   constexpr bool kLeaves = Kind >= winograd::kToWeight;
-  constexpr int kSources = kLeaves ? Count : Length;
+  constexpr int kSources = kLeaves ? Count : Length, kResults = sizeof...(Result);
   [[maybe_unused]] constexpr int kPaired = 2 * winograd::points(Count).pair_count();
+  constexpr Index kVectorsInLine = 64 / kVectorBytes;
+  const Index source_step = lines.source_step, target_step = lines.target_step;
+  const Index vectors = lines.vectors, ahead = lines.ahead;
+  // From the end of one line's vectors to the next line.
+  const Index source_skip = lines.source_strides[1] - vectors * kLanes<float>;
+  const Index target_skip = lines.target_strides[1] - vectors * kLanes<float>;
   Floats probe{};
   for (Index i = 0; i < lines.lines[0]; ++i) {
-    for (Index j = 0; j < lines.lines[1]; ++j) {
-      const float* source =
-          lines.source + i * lines.source_strides[0] + j * lines.source_strides[1];
-      float* target = lines.target + i * lines.target_strides[0] + j * lines.target_strides[1];
-      for (Index v = lines.vectors; v > 0; --v, source += kLanes<float>, target += kLanes<float>) {
-        Floats line[kSources], result[sizeof...(Result)];
+    const float* source = lines.source + i * lines.source_strides[0];
+    float* target = lines.target + i * lines.target_strides[0];
+    for (Index j = lines.lines[1]; j > 0; --j, source += source_skip, target += target_skip) {
+      Index v = vectors - 1;
+      do {
+        Floats line[kSources], result[kResults];
+        const float* from = source;
         DILCONV_UNROLL
-        for (int s = 0; s < kSources; ++s)
-          line[s] = in_register(load(source + s * lines.source_step));
-        if (lines.ahead != 0) {
-          const float* const next = (kLeaves ? source : target) + lines.ahead;
-          const Index step = kLeaves ? lines.source_step : lines.target_step;
+        for (int s = 0; s < kSources; ++s) line[s] = in_register(load(step_on(from, source_step)));
+        if (ahead != 0 && (v & (kVectorsInLine - 1)) == 0) {
+          const float* next = (kLeaves ? source : target) + ahead;
           DILCONV_UNROLL
-          for (int p = 0; p < Count; ++p) __builtin_prefetch(next + p * step);
+          for (int p = 0; p < Count; ++p) {
+            __builtin_prefetch(step_on(next, kLeaves ? source_step : target_step));
+          }
         }
         if constexpr (kLeaves) {
           DILCONV_UNROLL
@@ -108,8 +124,10 @@ DILCONV_INLINE bool transform_lines(const LineTransform lines,
         } else {
           (enter_point<Kind, Count, Result>(line, result), ...);
         }
-        (store(target + Result * lines.target_step, result[Result]), ...);
-      }
+        float* to = target;
+        (store(step_on(to, target_step), result[Result]), ...);
+        source += kLanes<float>, target += kLanes<float>;
+      } while (--v >= 0);
     }
   }
   return !kLeaves || sum_lanes(probe) == 0;

@@ -246,7 +246,7 @@ struct ByPoints : WeightGrad {
     const double tile_bytes = input_bytes + panels.count * grad_bytes;
     const double byte = shared_byte_cycles((tile_bytes + sum_bytes) / 2);
     const double multiplying = batch_product_cycles(splits.count) +
-                               (0.31 * splits.count * tile_bytes + 0.48 * sum_bytes) * byte;
+                               (0.6 * splits.count * tile_bytes + 0.48 * sum_bytes) * byte;
     const double leaving = weight_transform_cycles() + sum_bytes * byte;
     cycles = conv.groups *
              (batches * (elapsed(entering_cycles(byte),
