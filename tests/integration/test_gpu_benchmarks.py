@@ -1,8 +1,9 @@
-"""The arithmetic of the benchmarks that read machine code, and the order of the race."""
+"""The arithmetic of the benchmarks that read machine code, and how the race proceeds."""
 
 import pytest
 
 from benchmarks import gpu, sass, tables
+from benchmarks.__main__ import main
 
 
 def program(*lines):
@@ -41,3 +42,21 @@ def test_the_race_meets_every_family_first():
     families, ordered = {layer.family for layer in layers}, gpu.families_in_turn(layers)
     assert {layer.family for layer in ordered[: len(families)]} == families
     assert sorted(layer.name for layer in ordered) == sorted(layer.name for layer in layers)
+
+
+def test_the_race_goes_on_after_a_fault_and_reports_when_interrupted(monkeypatch, capsys):
+    outcomes, children = [RuntimeError("fault"), {"layer": "measured"}, KeyboardInterrupt()], []
+
+    def call(child, *_):
+        children.append(child)
+        if isinstance(outcome := outcomes.pop(0), BaseException):
+            raise outcome
+        return outcome
+
+    monkeypatch.setattr(gpu.Child, "call", call)
+    with pytest.raises(SystemExit, match="failed: deeplab_layer3 float32"):
+        main(["gpu", "--smoke"])
+    assert children[0] is not children[1] is children[2]
+    output = capsys.readouterr().out
+    assert '{"layer": "measured"}' in output
+    assert "Interrupted" in output
