@@ -118,7 +118,10 @@ class Depthwise : public Driver<Real> {
       const OutputWriter<Real> writer(kernels, conv, buffers, block,
                                       workspace.at(spare_, launch, worker));
       writer.anticipate(lookahead, channels);
-      this->anticipate(lookahead, buffers, next_index, chunks_[next_chunk]);
+      if (next_index < blocks) {
+        Region::input(conv, without_padding(conv, blocking.block(next_index)), Zeros::none)
+            .anticipate(lookahead, buffers[kInput], chunks_[next_chunk]);
+      }
       sweep(buffers, launch, worker, block, channels, weights, lookahead);
       writer.write(channels, staged(outputs_, output_slice_, launch, worker));
     });

@@ -30,7 +30,9 @@ struct Grouped : Driver<Real> {
         chunks(conv.groups, sets * kernels.lanes, kernels.lanes),
         input_pitch(pitch_of(conv.in_channels)),
         output_pitch(pitch_of(conv.out_channels)) {
-    const bool may_view = conv.groups % kernels.lanes == 0 && !conv.dilated();
+    // Cells a multiple of 2 KiB apart would all compete for two sets of the nearest cache.
+    const bool may_view = conv.groups % kernels.lanes == 0 &&
+                          conv.groups * sizeof(Real) % 2048 != 0 && !conv.dilated();
     views_input = may_view && conv.in_channels == 1 && windows.addresses_in_place();
     views_output = may_view && conv.out_channels == 1 && conv.holds_vectors(conv.output);
     const double share = std::max(this->share_of_outputs(chunks.count), 128.0);
@@ -131,8 +133,9 @@ struct Grouped : Driver<Real> {
     const double columns = conv.out_channels / column_tiles;
     const double row_tiles = std::ceil(rows / std::min(8.0, std::floor(12 / std::ceil(columns))));
     const double tile = rows / row_tiles;
-    // Cells of a tensor lie far apart, and few of them stay in the nearest cache.
-    const double load = views_input ? 1.5 : 0.85;
+    // Cells of a tensor, or of many sub-grids, lie far apart, and few of them stay in the nearest
+    // cache.
+    const double load = views_input || conv.dilated() ? 1.5 : 0.85;
     const double step = std::max({0.62 * tile * columns, load * (tile + columns + 1), 3.5});
     const double products =
         classes * row_tiles * column_tiles * (steps * step + 14 + tile * (1 + columns));
@@ -151,7 +154,7 @@ struct Grouped : Driver<Real> {
                            moving(conv.output, upsampled_traffic(conv, blocking), conv.out_channels,
                                   views_output) +
                            2.4 * conv.outputs() +
-                           blocks * (1.5 * kBlockCycles + classes * (80 + 2 * live_terms())));
+                           blocks * (1.5 * kBlockCycles + classes * (150 + 5 * live_terms())));
   }
   double live_terms() const { return terms() * conv.live_share(); }
   double weight_work() const {

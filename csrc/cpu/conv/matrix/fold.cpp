@@ -41,6 +41,7 @@ void list_pieces(const Offsets& columns, int lanes, std::vector<ScatterPiece>& p
   for (Index j = 0; j < columns.count; j += pieces.back().count) {
     ScatterPiece piece{j, columns[j], 1};
     const Index most = std::min<Index>(lanes, columns.count - j);
+    if (columns[j + most - 1] == piece.offset + most - 1) piece.count = most;
     while (piece.count < most && columns[j + piece.count] == piece.offset + piece.count)
       ++piece.count;
     pieces.push_back(piece);
@@ -56,7 +57,7 @@ Conv reading_positions(Conv conv) {
 template <class Real>
 class MatrixFold : public Driver<Real> {
   using Base = Driver<Real>;
-  using Base::blocking, Base::cache_room, Base::conv, Base::kernels;
+  using Base::blocking, Base::conv, Base::kernels;
   using Multiply = Multiplication<Real>;
 
  public:
@@ -70,11 +71,13 @@ class MatrixFold : public Driver<Real> {
     const Conv windows = conv.windows();
     // Few channels a task allow large blocks, which have few positions around them.
     const double fewest = planar_ ? ceil_div(kColumns, conv.taps()) : kColumns / 4;
-    const double outs = std::min<double>(std::max(fewest, cache_room(0.3) / conv.outputs()),
-                                         ceil_div(conv.out_channels, schedule.splits));
+    const double outs =
+        std::min<double>(std::max(fewest, near_room<Real>(conv, 0.3) / conv.outputs()),
+                         ceil_div(conv.out_channels, schedule.splits));
     outs_ = Chunks(conv.out_channels, outs, planar_ ? 1 : kernels.lanes);
     const Index channels = outs_[0].size(), sets = conv.groups * outs_.count;
-    const double cells = std::min(cache_room(0.4, channels), this->share_of_outputs(sets));
+    const double cells =
+        std::min(near_room<Real>(conv, 0.4, channels), this->share_of_outputs(sets));
     double with_padding = 1;  // which Blocking counts, but is never staged
     for (const Axis& axis : windows.axes)
       with_padding *= (axis.output + axis.taps - 1.0) / axis.input;
@@ -103,9 +106,10 @@ class MatrixFold : public Driver<Real> {
     const double held = Multiply::most_held(*this, schedule.form, conv.in_channels);
     strip_ = std::min(count, Chunks(count, std::min(held, 192.0), kProductRows).width);
     panel_ = Multiply::panel_width(kernels, length);
-    width_ =
-        Chunks(length, std::max<double>(std::min(cache_room(0.2, strip_), 2048.0), panel_), panel_)
-            .width;
+    width_ = Chunks(length,
+                    std::max<double>(std::min(near_room<Real>(conv, 0.2, strip_), 2048.0), panel_),
+                    panel_)
+                 .width;
     products_pitch_ = width_ <= 32 ? width_ : spread_pitch<Real>(width_);
     products_ = workspace.template per_worker<Real>(strip_ * products_pitch_ + kernels.lanes);
     if (schedule.packs_ahead) {

@@ -30,7 +30,8 @@ class MatrixForward : public Driver<Real> {
         windows_(conv, kInput, schedule.order, schedule.form.vectors_of_held()) {
     const Index tile = kernels.product_vectors * kernels.lanes;
     const bool in_place = expects_output_in_place();
-    const double sums = std::min(this->cache_room(in_place ? 1.2 : 0.4), staged_cells<Real>(1));
+    const double sums =
+        std::min(near_room<Real>(conv, in_place ? 1.2 : 0.4), 0.6 * staged_cells<Real>(1));
     const double held = std::min(Multiply::most_held(*this, schedule.form, terms_), conv.outputs());
     const double outs = std::min<double>(ceil_div(conv.out_channels, schedule.splits),
                                          std::max<double>(sums / std::min(held, 192.0), tile));
@@ -40,10 +41,10 @@ class MatrixForward : public Driver<Real> {
                                 : kernels.lanes);
     const double share =
         std::max<double>(this->share_of_outputs(conv.groups * outs_.count), 2 * tile);
-    blocking = Blocking(conv, {.inputs = staged_cells<Real>(conv.in_channels),
-                               .outputs = std::min({held, sums / outs_.width, share}),
-                               .run_overhead = 2 * run_overhead(conv),
-                               .row_multiple = planar_ && held >= 2 * tile ? tile : 1});
+    blocking = Blocking(spanning(conv), {.inputs = staged_cells<Real>(conv.in_channels),
+                                         .outputs = std::min({held, sums / outs_.width, share}),
+                                         .run_overhead = 2 * run_overhead(conv),
+                                         .row_multiple = planar_ && held >= 2 * tile ? tile : 1});
     const Block block = blocking.block(0);
     const Index cells = block.output.cells();
     windows_.reserve(workspace, block, conv.in_channels);
@@ -65,9 +66,9 @@ class MatrixForward : public Driver<Real> {
     const double fill =
         conv.outputs() / (blocks * cells) * conv.out_channels / (outs_.count * outs_[0].size());
     const double weight_bytes = 1.0 * sizeof(Real) * conv.groups * conv.out_channels * terms_;
-    const double storing = (in_place ? kInPlaceShare : 1) * copy_cycles(kernels, conv, conv.output,
-                                                                        blocking.output_traffic(),
-                                                                        outs_[0].size(), planar_);
+    const double storing = (in_place ? kInPlaceShare : 1) *
+                           copy_cycles(kernels, conv, conv.output, joined_outputs(conv, blocking),
+                                       outs_[0].size(), planar_);
     const double work =
         sets * (blocks * (fill * multiplication_.cycles() + kBlockCycles) + storing +
                 windows_.cycles(kernels, usual, ins, blocking.input_traffic())) +
@@ -105,6 +106,7 @@ class MatrixForward : public Driver<Real> {
   bool expects_output_in_place() const {
     if (schedule_.form.dots || !conv.holds_reals()) return false;
     if (!planar_) return conv.output.channel == 1 && conv.out_channels % kernels.lanes == 0;
+    // Only a sample's last block may end within a vector, unless rows are kept whole.
     const Index plane = conv.output_cells(), row = conv.axes[2].output;
     return conv.output.spatial[2] == 1 && (row % kernels.lanes == 0 || row > 1024) &&
            (conv.batch == 1 || plane > 256);
@@ -150,8 +152,9 @@ class MatrixForward : public Driver<Real> {
     scaling->first_channel = outs.begin;
     scaling->channel_per_row = planar_;
     if (!has_scaling(conv, buffers)) scaling.reset();
+    const Finish<Real> finish = finish_of<Real>(conv, buffers);
     return {{static_cast<Real*>(buffers[kOutput]) + cells->offset + outs.begin * channel,
-             planar_ ? channel : cells->step, false, scaling}};
+             planar_ ? channel : cells->step, false, scaling, finish.activation, finish.slope}};
   }
 
   void compute(const Buffers& buffers, const Launch& launch, int worker, Index index) const {
@@ -172,12 +175,7 @@ class MatrixForward : public Driver<Real> {
     const Staged<Real> sums{workspace.at(sums_, launch, worker), pitch_, planar_};
     multiplication_.run(*this, launch, worker, windows, task.weights,
                         in_place.value_or(typename Multiply::Result{sums.data, sums.pitch}), later);
-    if (!in_place) return writer.write(task.outs, sums);
-    const Finish<Real> finish = finish_of<Real>(conv, buffers);
-    if (finish.activation == Activation::none) return;
-    const Index cells = windows.lines.count, outs = task.outs.size();
-    kernels.activate_rows(finish.activation, finish.slope, in_place->data, planar_ ? outs : cells,
-                          in_place->pitch, planar_ ? cells : outs);
+    if (!in_place) writer.write(task.outs, sums);
   }
 
   MatrixSchedule schedule_;

@@ -60,8 +60,8 @@ double copy_lines_cycles(const Kernels<Real>& kernels, const Operand& operand) {
 
 template <class Real>
 double Multiplication<Real>::most_held(const Driver<Real>& driver, ProductForm form, Index depth) {
-  return driver.cache_room(form.held_rows ? 0.3 : 0.45,
-                           std::clamp<Index>(depth, 16, form.dots ? kDotDepth : kDepth));
+  return near_room<Real>(driver.conv, form.held_rows ? 0.3 : 0.45,
+                         std::clamp<Index>(depth, 16, form.dots ? kDotDepth : kDepth));
 }
 
 template <class Real>
@@ -117,8 +117,11 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
   }
   depth_ = std::min(depth, Chunks(depth, most_depth, 16).width);
   multiple_ = form.vectors_of_streamed() ? tile : 2 * kProductRows;
-  const double fit = driver.cache_room(form.held_rows && !form.dots ? 0.22 : 0.12, depth_);
-  width_ = std::max<Index>(1, std::min(fit, 4096.0) / multiple_) * multiple_;
+  const double fit =
+      near_room<Real>(driver.conv, form.held_rows && !form.dots ? 0.22 : 0.12, depth_);
+  // A part of the result should stay in cache too, for its activation or its next chunk of depth.
+  const double written = std::max(near_room<Real>(driver.conv, 0.5, held.lines.count), 128.0);
+  width_ = std::max<Index>(1, std::min({fit, written, 4096.0}) / multiple_) * multiple_;
   width_ = Chunks(lines, width_, multiple_).width;
 
   const auto buffer = [&](Index count) {
@@ -272,12 +275,14 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
       soon.spread_over(work(some.size(), deep.size()));
       if (result.scaling) result.scaling->first_channel = first_channel + some.begin;
       const Ready &a = form_.held_rows ? first : second, &b = form_.held_rows ? second : first;
+      const Index rows = form_.held_rows ? all_held.size() : some.size();
       const Index columns = form_.held_rows ? some.size() : all_held.size();
+      Real* const corner = result.data + some.begin * (form_.held_rows ? 1 : result.pitch);
       (form_.dots ? kernels.dot_matrices : kernels.multiply_matrices)(
           {.a = a.data,
            .b = b.data,
-           .c = result.data + some.begin * (form_.held_rows ? 1 : result.pitch),
-           .rows = form_.held_rows ? all_held.size() : some.size(),
+           .c = corner,
+           .rows = rows,
            .columns = form_.dots ? columns : round_up(columns, lanes_),
            .depth = deep.size(),
            .a_row = a.line_pitch,
@@ -288,6 +293,9 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
            .accumulate = result.accumulate || d > 0,
            .scaling = result.scaling && deeper.empty() ? &*result.scaling : nullptr,
            .lookahead = &soon});
+      if (result.activation != Activation::none && deeper.empty()) {
+        kernels.activate_rows(result.activation, result.slope, corner, rows, result.pitch, columns);
+      }
     }
   }
 }

@@ -17,6 +17,14 @@ struct ProductForm {
   bool vectors_of_streamed() const { return !dots && held_rows; }
 };
 
+// How many lines of `depth` values fill this share of the level 2 cache. A product reads them at a
+// rate that the next cache could not keep up.
+template <class Real>
+double near_room(const Conv& conv, double share, Index depth = 1) {
+  return share * std::min(core_cache_bytes(conv.caches), 0.88 * conv.caches.level2) /
+         (depth * sizeof(Real));
+}
+
 template <class Real>
 class Multiplication {
  public:
@@ -26,6 +34,8 @@ class Multiplication {
     Index pitch;
     bool accumulate = false;
     std::optional<TileScaling<Real>> scaling{};  // whose channels are the streamed lines
+    Activation activation = Activation::none;    // follows the scaling
+    Real slope = 0;
   };
 
   // How many held lines suit the cache.

@@ -28,6 +28,13 @@ double staged_cells(Index width) {
   return kMiB / (width * sizeof(Real));
 }
 
+// What a Blocking's outputs move, given that a block's whole rows are one stretch of most tensors.
+inline Traffic joined_outputs(const Conv& conv, const Blocking& blocking) {
+  Traffic traffic = blocking.output_traffic();
+  if (traffic.run == conv.axes[2].output) traffic.run *= blocking.block(0).outputs[1];
+  return traffic;
+}
+
 // The cycles that it adds to read a weight of so many bytes through once, while `lines` of the
 // other operand are multiplied by it. With many of them, prefetching hides most of the wait.
 inline double weight_reading_cycles(const Conv& conv, double bytes, double lines) {

@@ -6,7 +6,7 @@ namespace dilconv::cpu {
 namespace {
 
 constexpr Index kMostTaps = 4096, kMostTerms = 1 << 16;
-constexpr double kMostWorkerBytes = 6 * kMiB;
+constexpr double kMostWorkerBytes = 4 * kMiB;
 
 const char* refusal(const Conv& conv) {
   if (conv.dtype == DType::int8) return "int8";
@@ -14,11 +14,11 @@ const char* refusal(const Conv& conv) {
   if (!conv.transposes && conv.in_channels > kMostTerms / conv.taps()) {
     return "more than 65536 weights for an output channel";
   }
-  for (const Axis& axis : conv.axes) {
-    // A single window is unfolded like any other.
-    if (conv.transposes ? conv.dilated() : axis.dilation > 1 && axis.output > 1)
-      return "a dilation";
-  }
+  if (conv.transposes && conv.dilated()) return "the input gradient of a dilation";
+  double span = 1;
+  const Conv dense = spanning(conv);
+  for (const Axis& axis : dense.axes) span *= axis.taps;
+  if (span > kMostTaps) return "a window that spans more than 4096 cells";
   return nullptr;
 }
 
@@ -74,8 +74,9 @@ std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings) {
     for (Index sharing = workers;; sharing = ceil_div(sharing, 2)) {
       schedule.splits = ceil_div(workers, sharing);
       Plan plan = plan_pass(conv, settings, schedule);
-      const bool fits = std::isfinite(plan.cost) &&
-                        plan.workspace <= workers * kMostWorkerBytes + 3 * weight_bytes;
+      const bool fits =
+          std::isfinite(plan.cost) &&
+          plan.workspace <= std::max(workers, 8) * kMostWorkerBytes + 3 * weight_bytes;
       if (fits && (!best || plan.cost < best->cost)) best = std::move(plan);
       if (sharing == 1) break;
     }

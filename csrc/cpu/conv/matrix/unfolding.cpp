@@ -71,6 +71,15 @@ Digits TermOrder::digits(const Conv& conv, Index channels, Index channel_stride,
   return terms;
 }
 
+Conv spanning(Conv conv) {
+  for (Axis& axis : conv.axes) {
+    if (axis.output == 1) continue;  // A single window is staged as its taps alone.
+    axis.taps = (axis.taps - 1) * axis.dilation + 1;
+    axis.dilation = 1;
+  }
+  return conv;
+}
+
 Conv reading_output(const Conv& conv) {
   Conv pointwise = conv;
   pointwise.input = conv.output;
@@ -140,7 +149,8 @@ Operand Unfolding<Real>::describe(const Block& block, Range channels, Tables& ta
   Index taps[kAxes];
   for (int a = kAxes - 1; a >= 0; --a) {
     positions.then(block.outputs[a], block.input.stride(a) * cell, block.jumps[a]);
-    taps[a] = block.tap_cells(a) * cell;
+    const Axis& axis = conv_.axes[a];
+    taps[a] = block.tap_cells(a) * cell * (axis.output == 1 ? 1 : axis.dilation);
   }
   positions.then(block.input.batch.size(), block.input.cell(1, 0, 0, 0) * cell);
   return {nullptr, kRealType<Real>, positions.offsets(tables.positions),

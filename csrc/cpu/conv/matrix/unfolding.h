@@ -54,6 +54,10 @@ struct TermOrder {
                 const Index (&strides)[kAxes], const Index (&times)[kAxes] = {1, 1, 1}) const;
 };
 
+// `conv` with undilated kernels of the same span. An Unfolding takes blocks of this, so that their
+// positions are neighbours.
+Conv spanning(Conv conv);
+
 // A pointwise problem that reads `conv`'s output gradient, and a block of it that reads `cells`.
 Conv reading_output(const Conv& conv);
 Block pointwise_block(const Box& cells);

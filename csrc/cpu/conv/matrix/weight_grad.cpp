@@ -27,11 +27,12 @@ class MatrixWeightGrad : public Driver<Real> {
     const double share =
         schedule.in_place ? HUGE_VAL : std::max(this->share_of_outputs(parts), 256.0);
     blocking = Blocking(
-        conv, {.inputs = std::min(schedule.in_place ? HUGE_VAL : this->cache_room(0.6, ins.size()),
-                                  staged_cells<Real>(ins.size())),
-               .outputs = std::min({staged_cells<Real>(2 * outs.size()), share, 2048.0}),
-               .run_overhead = 2 * run_overhead(conv),
-               .row_multiple = schedule.form.dots ? kernels.lanes : 1});
+        spanning(conv),
+        {.inputs = std::min(schedule.in_place ? HUGE_VAL : this->cache_room(0.6, ins.size()),
+                            staged_cells<Real>(ins.size())),
+         .outputs = std::min({staged_cells<Real>(2 * outs.size()), share, 2048.0}),
+         .run_overhead = 2 * run_overhead(conv),
+         .row_multiple = schedule.form.dots ? kernels.lanes : 1});
     const Block block = blocking.block(0);
     windows_.reserve(workspace, block, ins.size());
     grads_.reserve(workspace, pointwise_block(block.output), outs.size());
@@ -45,9 +46,13 @@ class MatrixWeightGrad : public Driver<Real> {
         schedule.form.held_rows ? std::pair(outs.size(), terms) : std::pair(terms, outs.size());
     pitch_ = columns <= 16 ? round_up(columns, kernels.lanes) : spread_pitch<Real>(columns);
     const double stages = ceil_div(block.output.cells(), multiplication_.depth_chunk());
-    if (schedule.in_place) pitch_ = conv.weight.batch;
-    if (!schedule.in_place)
+    if (schedule.in_place) {
+      pitch_ = conv.weight.batch;
+    } else if (blocking.count() == 1) {
+      only_sums_ = workspace.template per_worker<Real>(rows * pitch_);
+    } else {
       sums_ = SplitSums<Real>({parts, blocking.count(), 1, rows * pitch_, stages}, workspace);
+    }
 
     const double blocks = blocking.count();
     const double fill = conv.outputs() / (blocks * block.output.cells()) * conv.out_channels /
@@ -59,23 +64,26 @@ class MatrixWeightGrad : public Driver<Real> {
                                                              (schedule.form.held_rows ? 3.0 : 6.0) /
                                                              kernels.lanes;
     const double work =
-        parts *
-        (blocks * (fill * multiplication_.cycles() + kBlockCycles) + storing +
-         windows_.cycles(kernels, blocks > 2 ? blocking.block(1) : block, ins,
-                         blocking.input_traffic()) +
-         grads_.cycles(kernels, pointwise_block(block.output), outs, blocking.output_traffic()));
+        parts * (blocks * (fill * multiplication_.cycles() + kBlockCycles) + storing +
+                 windows_.cycles(kernels, blocks > 2 ? blocking.block(1) : block, ins,
+                                 blocking.input_traffic()) +
+                 grads_.cycles(kernels, pointwise_block(block.output), outs,
+                               joined_outputs(conv, blocking)));
     const int workers = workspace.workers();
-    this->cycles = !schedule.in_place ? elapsed(work * sums_.imbalance(), workers, workers)
-                   : blocks == 1      ? elapsed(work, parts, workers)
-                                      : HUGE_VAL;
+    this->cycles = blocks == 1         ? elapsed(work, parts, workers)
+                   : schedule.in_place ? HUGE_VAL
+                                       : elapsed(work * sums_.imbalance(), workers, workers);
   }
 
   void run(const Buffers& buffers, const Launch& launch) const {
-    if (schedule_.in_place) {
+    if (blocking.count() == 1) {
       const Index parts = conv.groups * ins_.count * outs_.count;
       return for_each_task(launch, workspace.workers(), parts, [&](Index part, int worker) {
-        add(buffers, launch, worker, part, 0,
-            static_cast<Real*>(buffers[kWeight]) + offset_of(locate(part)));
+        Real* const sums = schedule_.in_place
+                               ? static_cast<Real*>(buffers[kWeight]) + offset_of(locate(part))
+                               : workspace.at(only_sums_, launch, worker);
+        add(buffers, launch, worker, part, 0, sums);
+        if (!schedule_.in_place) store(buffers, locate(part), sums);
       });
     }
     sums_.run(
@@ -95,27 +103,32 @@ class MatrixWeightGrad : public Driver<Real> {
   // The squarer a part, the fewer times each tensor is made ready.
   void choose_parts() {
     const double values = 1.0 * conv.out_channels * conv.in_channels * conv.taps();
-    const double sums = std::min(this->cache_room(0.5), values / schedule_.splits);
+    const double sums = std::min(near_room<Real>(conv, 0.5), values / schedule_.splits);
     const double terms = conv.in_channels * conv.taps();
-    const double side = std::clamp<double>(std::sqrt(sums), conv.taps(), terms);
+    // With taps outermost, each tap's inputs are stored on their own, so there must be enough.
+    const double fewest = schedule_.order.taps_outer ? std::min<Index>(conv.in_channels, 32) : 1;
+    const double side = std::clamp<double>(std::sqrt(sums), fewest * conv.taps(), terms);
     const double outs =
         std::min(sums / side, Multiply::most_held(*this, schedule_.form, conv.outputs()));
     const Index tile = kernels.product_vectors * kernels.lanes;
     outs_ = Chunks(conv.out_channels, std::max(outs, 12.0),
                    schedule_.form.held_rows ? kProductRows : tile);
-    const double ins = std::max(sums / outs_[0].size() / conv.taps(), 1.0);
+    const double ins = std::max(sums / outs_[0].size() / conv.taps(), fewest);
     ins_ = Chunks(conv.in_channels, ins,
                   ins >= 2 * tile        ? tile
                   : ins >= kernels.lanes ? kernels.lanes
                                          : 1);
   }
 
-  // Whole rows of the weight, unless its channels can be cut at whole vectors for threads to share.
+  // Whole rows of the weight, unless its channels can be cut at whole vectors, for threads to share
+  // or so that all their positions can be staged.
   void choose_rows() {
     const Index fit = Multiply::most_held(*this, schedule_.form, conv.outputs());
     const bool cuts_inputs = !schedule_.order.taps_outer || conv.taps() == 1;
-    const Index across =
-        cuts_inputs ? std::min(schedule_.splits, ceil_div(conv.in_channels, 32)) : 1;
+    const double cells = 1.2 * conv.batch * conv.input_cells();
+    const auto wanted =
+        std::max<double>(schedule_.splits, std::ceil(cells / staged_cells<Real>(conv.in_channels)));
+    const Index across = cuts_inputs ? std::min<double>(wanted, ceil_div(conv.in_channels, 32)) : 1;
     ins_ = Chunks(conv.in_channels, ceil_div(conv.in_channels, across), kernels.lanes);
     const Index outs = ceil_div(conv.out_channels, ceil_div(schedule_.splits, ins_.count));
     outs_ = Chunks(conv.out_channels, std::clamp<Index>(fit, 1, outs), kProductRows);
@@ -157,7 +170,7 @@ class MatrixWeightGrad : public Driver<Real> {
     const Operand windows =
         windows_.fetch(*this, buffers, launch, worker, block, inputs_of(part), tables);
     multiplication_.run(*this, launch, worker, grads.transposed(), windows.transposed(),
-                        {sums, pitch_, !schedule_.in_place}, later);
+                        {sums, pitch_, blocking.count() > 1}, later);
   }
 
   void store(const Buffers& buffers, const Part& part, const Real* sums) const {
@@ -182,6 +195,7 @@ class MatrixWeightGrad : public Driver<Real> {
   Index pitch_;
   Multiply multiplication_;
   SplitSums<Real> sums_;
+  Slot<Real> only_sums_;  // in place of those, if there is one block
 };
 
 }  // namespace

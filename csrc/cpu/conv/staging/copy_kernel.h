@@ -87,16 +87,25 @@ DILCONV_INLINE void copy_vector(Stored* tensor, Index stride, Real* staged, int 
   }
 }
 
+// Rows of `count` adjacent values, at most a vector.
+template <Access How, class Stored, class Real>
+DILCONV_INLINE void copy_short_rows(Stored* tensor, Real* staged, const Patch& patch, int count) {
+  for (Index r = patch.rows; r > 0; --r, tensor += patch.row_stride, staged += patch.pitch) {
+    copy_vector<How>(tensor, 1, staged, count, patch.fill);
+  }
+}
+
 template <class Stored, class Real>
 void copy_along_columns(Stored* tensor, Real* staged, const Patch patch) {
   constexpr int kCount = kLanes<Real>;
   const Index stride = patch.column_stride;
   const Index whole = stride == 1 ? patch.columns / kCount * kCount : 0;
-  if (stride == 1 && patch.columns == kCount) {
-    for (Index r = patch.rows; r > 0; --r, tensor += patch.row_stride, staged += patch.pitch) {
-      copy_vector<Access::whole>(tensor, 1, staged, kCount, false);
-    }
-    return;
+  if (stride == 1 && patch.columns <= kCount) {
+    const auto count = static_cast<int>(patch.columns);
+    if (count == kCount) return copy_short_rows<Access::whole>(tensor, staged, patch, kCount);
+    if (count == kCount / 2)
+      return copy_short_rows<Access::part>(tensor, staged, patch, kCount / 2);
+    return copy_short_rows<Access::part>(tensor, staged, patch, count);
   }
   for (Index r = 0; r < patch.rows; ++r) {
     Stored* from = tensor + r * patch.row_stride;

@@ -162,43 +162,58 @@ void activate(Activation activation, Real slope, Real* values, Index count) {
   activate_rows(activation, slope, values, 1, 0, count);
 }
 
+// Applies `change` to each vector of a patch, with its column and, if it is partial, its count.
 // Reads and writes back whole vectors, so the last row needs one to spare.
-template <class Real, class Activate>
-DILCONV_INLINE void transform_rows(const InputTransform<Real> step, Real* values, const Patch patch,
-                                   const Activate& activate_vector) {
+template <class Real, class Change>
+DILCONV_INLINE void transform_rows(Real* values, const Patch patch, const Change& change) {
+  const Index whole = patch.columns / kLanes<Real> * kLanes<Real>;
+  const auto rest = static_cast<int>(patch.columns - whole);
   for (Index r = 0; r < patch.rows; ++r, values += patch.pitch) {
-    for (Index c = 0; c < patch.columns; c += kLanes<Real>) {
-      const int count = std::min<Index>(kLanes<Real>, patch.columns - c);
-      const Vec<Real> before = load(values + c);
-      Vec<Real> x = before;
-      if (step.scale && step.channel_per_row) {
-        x = multiply_add(x, splat(step.scale[r]), splat(step.shift[r]));
-      } else if (step.scale && count == kLanes<Real>) {
-        x = multiply_add(x, load(step.scale + c), load(step.shift + c));
-      } else if (step.scale) {
-        x = multiply_add(x, load(step.scale + c, count), load(step.shift + c, count));
-      }
-      x = activate_vector(x);
-      store(values + c, count == kLanes<Real> ? x : first_lanes<Real>(count) ? x : before);
-    }
+    for (Index c = 0; c < whole; c += kLanes<Real>)
+      store(values + c, change(load(values + c), r, c));
+    if (rest == 0) continue;
+    const Vec<Real> before = load(values + whole);
+    store(values + whole, first_lanes<Real>(rest) ? change(before, r, whole, rest) : before);
   }
 }
 
-// kRelu spares the commonest activation a branch on every vector.
-template <class Real, bool kRelu>
-struct Activator {
-  Activation activation;
-  Real slope;
-  DILCONV_INLINE Vec<Real> operator()(Vec<Real> x) const {
-    return activated(kRelu ? Activation::relu : activation, slope, x);
+enum class InputScales { none, per_row, per_column };
+
+// With kPiecewise the activation is none, relu or leaky_relu, which take no branch.
+template <class Real, InputScales Scales, bool kPiecewise>
+struct InputChange {
+  InputTransform<Real> step;
+
+  template <class... Count>
+  DILCONV_INLINE Vec<Real> operator()(Vec<Real> x, Index r, Index c, Count... count) const {
+    if constexpr (Scales == InputScales::per_row) {
+      x = multiply_add(x, splat(step.scale[r]), splat(step.shift[r]));
+    } else if constexpr (Scales == InputScales::per_column) {
+      x = multiply_add(x, load(step.scale + c, count...), load(step.shift + c, count...));
+    }
+    if constexpr (!kPiecewise) return activated(step.activation, step.slope, x);
+    // Masking the product keeps relu(-infinity) zero.
+    const Mask<Real> keeps = Mask<Real>{} - (step.activation != Activation::relu);
+    return x < 0 ? (Vec<Real>)((Mask<Real>)(x * step.slope) & keeps) : x;
   }
 };
 
+template <InputScales Scales, class Real>
+DILCONV_INLINE void transform_input_with(InputTransform<Real> step, Real* values,
+                                         const Patch& patch) {
+  if (step.activation == Activation::none) step.slope = 1;
+  const bool piecewise = step.activation == Activation::none ||
+                         step.activation == Activation::relu ||
+                         step.activation == Activation::leaky_relu;
+  piecewise ? transform_rows(values, patch, InputChange<Real, Scales, true>{step})
+            : transform_rows(values, patch, InputChange<Real, Scales, false>{step});
+}
+
 template <class Real>
 void transform_input(const InputTransform<Real>& step, Real* values, const Patch& patch) {
-  step.activation == Activation::relu
-      ? transform_rows(step, values, patch, Activator<Real, true>{})
-      : transform_rows(step, values, patch, Activator<Real, false>{step.activation, step.slope});
+  if (!step.scale) return transform_input_with<InputScales::none>(step, values, patch);
+  step.channel_per_row ? transform_input_with<InputScales::per_row>(step, values, patch)
+                       : transform_input_with<InputScales::per_column>(step, values, patch);
 }
 
 // Few enough that each stays a stream of its own.

@@ -8,6 +8,7 @@ namespace dilconv::cpu {
 namespace {
 
 constexpr Index kLineBytes = 64;
+constexpr Index kTransformedValues = 2048;
 
 // The same slots, in as few and as long inner runs as possible.
 Lattice longest_runs(const Lattice& lattice) {
@@ -99,7 +100,16 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
                         j * row.inner_count + inside.begin, inside.size()});
   }
 
-  runs_.reserve(box.cells() / box.row * row_runs.size());
+  // Whole rows that follow each other in the tensor, as they do in the box, are taken as one.
+  const Lattice column = longest_runs(box.axes[1]);
+  const Range rows =
+      steps_inside(column.origin, column.inner_step, column.inner_count, conv.axes[1].*size);
+  const bool rows_touch = row_runs.size() == 1 && row_runs[0].count == box.row &&
+                          column.outer_count == 1 && rows.size() > 1 &&
+                          column.inner_step * strides.spatial[1] == box.row * step_;
+  if (rows_touch) row_runs[0].count *= rows.size();
+
+  runs_.reserve(box.cells() / (rows_touch ? box.stride(0) : box.row) * row_runs.size());
   Index done = 0;
   const auto zero_until = [&](Index cell) {
     if (zeros == Zeros::none || cell <= done) return;
@@ -124,10 +134,12 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
   };
   for (Index n = box.batch.begin; n < box.batch.end; ++n) {
     for_each_inside(box.axes[0], conv.axes[0].*size, [&](Index z_slot, Index z) {
-      for_each_inside(box.axes[1], conv.axes[1].*size, [&](Index y_slot, Index y) {
+      const auto add_row_at = [&](Index y_slot, Index y) {
         add_row(n * strides.batch + z * strides.spatial[0] + y * strides.spatial[1],
                 box.cell(n - box.batch.begin, z_slot, y_slot, 0));
-      });
+      };
+      rows_touch ? add_row_at(rows.begin, column.at(rows.begin))
+                 : for_each_inside(box.axes[1], conv.axes[1].*size, add_row_at);
     });
   }
   if (zeros == Zeros::all) zero_until(box.cells());
@@ -223,13 +235,21 @@ void Region::load_input(const Kernels<Real>& kernels, const Buffers& buffers, Ra
                         const Staged<Real>& staged) const {
   if (!prologue_.any()) return load(kernels, buffers[kInput], channels, staged);
   const auto load_patch = kernels.load[static_cast<int>(dtype_)];
-  for_each_patch(kernels.lanes, as_bytes(buffers[kInput]), channels, staged,
-                 [&](char* from, Real* to, const Patch& patch, Index channel) {
-                   load_patch(from, to, patch);
-                   kernels.transform_input(
-                       input_transform<Real>(prologue_, buffers, channel, staged.planar), to,
-                       patch);
-                 });
+  const auto load_and_transform = [&](char* from, Real* to, const Patch& patch, Index channel) {
+    // A few rows at a time, so that they are still in the nearest cache.
+    const Index most = round_up(ceil_div(kTransformedValues, patch.columns), kernels.lanes);
+    for (Index r = 0; r < patch.rows; r += most) {
+      Patch part = patch;
+      part.rows = std::min(most, patch.rows - r);
+      if (r + most < patch.rows) part.next = most * patch.row_stride;
+      load_patch(from + r * patch.row_stride * element_size(dtype_), to + r * patch.pitch, part);
+      kernels.transform_input(
+          input_transform<Real>(prologue_, buffers, channel + (staged.planar ? r : 0),
+                                staged.planar),
+          to + r * patch.pitch, part);
+    }
+  };
+  for_each_patch(kernels.lanes, as_bytes(buffers[kInput]), channels, staged, load_and_transform);
   zero_gaps(kernels, channels.size(), staged);
 }
 
