@@ -7,7 +7,6 @@
 #include "cpu/conv/cost.h"
 #include "cpu/conv/packed_buffer.h"
 #include "cpu/conv/problem.h"
-#include "cpu/conv/staging/staging.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/workspace.h"
 
@@ -48,16 +47,6 @@ struct Driver {
     if (task == sets * blocks) return {0, blocks};
     if (is_planar(conv.output)) return {task / blocks, task % blocks};
     return {task % sets, task / sets};
-  }
-  // Lists what a block reads. Tasks run in order, so a worker's next is most often the following
-  // one.
-  void anticipate(Lookahead& lookahead, const Buffers& buffers, Index index, Range ins,
-                  Range grads = {}) const {
-    if (index >= blocking.count()) return;
-    const Block block = blocking.block(index);
-    Region::input(conv, block, Zeros::none).anticipate(lookahead, buffers[kInput], ins);
-    if (grads.empty()) return;
-    Region::output(conv, conv.output, block).anticipate(lookahead, buffers[kOutput], grads);
   }
 
   // Caps a block's outputs so that, with `sets` equal tasks a block, the workers finish together.

@@ -118,10 +118,7 @@ class Depthwise : public Driver<Real> {
       const OutputWriter<Real> writer(kernels, conv, buffers, block,
                                       workspace.at(spare_, launch, worker));
       writer.anticipate(lookahead, channels);
-      if (next_index < blocks) {
-        Region::input(conv, without_padding(conv, blocking.block(next_index)), Zeros::none)
-            .anticipate(lookahead, buffers[kInput], chunks_[next_chunk]);
-      }
+      anticipate_block(lookahead, conv, buffers, blocking, next_index, chunks_[next_chunk]);
       sweep(buffers, launch, worker, block, channels, weights, lookahead);
       writer.write(channels, staged(outputs_, output_slice_, launch, worker));
     });
@@ -139,8 +136,8 @@ class Depthwise : public Driver<Real> {
                 .load(kernels, buffers[kOutput], chunks_[chunk],
                       staged(outputs_, output_slice_, launch, worker));
             const bool last = index + 1 == blocking.count() && chunk + 1 < chunks_.count;
-            this->anticipate(lookahead, buffers, last ? 0 : index + 1, chunks_[chunk + last],
-                             chunks_[chunk + last]);
+            anticipate_block(lookahead, conv, buffers, blocking, last ? 0 : index + 1,
+                             chunks_[chunk + last], chunks_[chunk + last]);
           }
           sweep(buffers, launch, worker, block, chunks_[chunk], sums, lookahead);
         },

@@ -98,6 +98,13 @@ DILCONV_INLINE void fetch_next_row(const DepthwiseRow<Real>& row, const Real* in
   constexpr int kHalo = Form >= kSliding3 ? 1 + Form - kSliding3 : 0;
   input += row.next_input + kHalo * row.input_cell;
   output += row.next_output;
+  // With a stride, the cells between are new too, and so is the row before.
+  for (int i = 0; Form == kNeighbours && row.input_cell == 2 * row.input_step[2] && i < Size; ++i) {
+    const Real* const cell = input + i * row.input_cell;
+    __builtin_prefetch(cell + row.input_step[2], 0, 2);
+    __builtin_prefetch(cell - row.input_step[1], 0, 2);
+    __builtin_prefetch(cell - row.input_step[1] + row.input_step[2], 0, 2);
+  }
   for (int i = 0; row.scaling && row.scaling->adds_side && i < Size; ++i) {
     const auto address = reinterpret_cast<std::uintptr_t>(output + i * row.output_cell);
     __builtin_prefetch(reinterpret_cast<const void*>(address + row.scaling->side_distance), 0, 2);

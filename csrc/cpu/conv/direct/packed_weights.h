@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/conv/driver.h"
+#include "cpu/conv/staging/staging.h"
 
 namespace dilconv::cpu {
 

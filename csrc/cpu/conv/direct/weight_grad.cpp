@@ -7,6 +7,7 @@
 #include "cpu/conv/live_taps.h"
 #include "cpu/conv/product/multiplier.h"
 #include "cpu/conv/split_sums.h"
+#include "cpu/conv/staging/staging.h"
 
 namespace dilconv::cpu {
 namespace {
@@ -148,7 +149,7 @@ class DirectWeightGrad : public Driver<Real> {
 
     const int channels = multiplier_.channels;
     Lookahead lookahead = this->new_lookahead(launch, worker);
-    this->anticipate(lookahead, buffers, index + 1, ins, outs);
+    anticipate_block(lookahead, conv, buffers, blocking, index + 1, ins, outs);
     lookahead.spread_over(block.output.cells() * live_taps_ * ins.size() * outs.size() /
                           kernels.lanes / channels);
     for_each_live_stretch(seen_, block, kDepth * channels, [&](Index tap, auto& segments) {

@@ -338,6 +338,9 @@ const char* refusal(const Conv& conv) {
   if (std::max(conv.in_channels, conv.out_channels) > kMostGroupChannels) {
     return "more than 16 channels per group";
   }
+  if (conv.in_channels * conv.out_channels == 1 && conv.dilated() && !conv.strided) {
+    return "a depthwise layer whose sub-grids share their loads";
+  }
   if (conv.dtype == DType::int8 && conv.taps() * conv.in_channels > kExactInt8Terms) {
     return "an int8 sum of more than 1024 products";
   }

@@ -120,7 +120,9 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
   const double fit =
       near_room<Real>(driver.conv, form.held_rows && !form.dots ? 0.22 : 0.12, depth_);
   // A part of the result should stay in cache too, for its activation or its next chunk of depth.
-  const double written = std::max(near_room<Real>(driver.conv, 0.5, held.lines.count), 128.0);
+  const bool revisited = depth > depth_ || driver.conv.epilogue.activation != Activation::none;
+  const double written =
+      revisited ? std::max(near_room<Real>(driver.conv, 0.5, held.lines.count), 128.0) : fit;
   width_ = std::max<Index>(1, std::min({fit, written, 4096.0}) / multiple_) * multiple_;
   width_ = Chunks(lines, width_, multiple_).width;
 

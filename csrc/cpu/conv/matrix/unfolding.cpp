@@ -1,5 +1,7 @@
 #include "cpu/conv/matrix/unfolding.h"
 
+#include "cpu/conv/staging/staging.h"
+
 namespace dilconv::cpu {
 namespace {
 

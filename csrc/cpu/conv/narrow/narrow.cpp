@@ -112,7 +112,7 @@ class NarrowForward : public Narrow<Real> {
       const auto [bundle, block] = this->split(task, bundles.count);
       const auto [next_bundle, next_block] = this->split(task + 1, bundles.count);
       Lookahead lookahead = this->new_lookahead(launch, worker);
-      this->anticipate(lookahead, buffers, next_block,
+      anticipate_block(lookahead, conv, buffers, blocking, next_block,
                        Base::channels_of(bundles[next_bundle], conv.in_channels));
       compute(buffers, launch, worker, blocking.block(block), bundles[bundle], lookahead);
     });
@@ -252,8 +252,8 @@ class NarrowWeightGrad : public Narrow<Real> {
     if (block.empty()) return;
     const Range outs = Base::channels_of(groups, conv.out_channels);
     Lookahead lookahead = this->new_lookahead(launch, worker);
-    this->anticipate(lookahead, buffers, index + 1, Base::channels_of(groups, conv.in_channels),
-                     outs);
+    anticipate_block(lookahead, conv, buffers, blocking, index + 1,
+                     Base::channels_of(groups, conv.in_channels), outs);
     lookahead.spread_over(this->work_of(block, groups));
     const Staged<Real> inputs =
         this->stage_inputs(buffers, launch, worker, block, groups, Zeros::none);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cpu/conv/output_classes.h"
 #include "cpu/runtime/caches.h"
 
 namespace dilconv::cpu {
@@ -174,6 +175,15 @@ void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels
     }
     lookahead.add(first + begin, end - begin, planes, plane_step);
   }
+}
+
+void anticipate_block(Lookahead& lookahead, const Conv& conv, const Buffers& buffers,
+                      const Blocking& blocking, Index index, Range ins, Range grads) {
+  if (index >= blocking.count()) return;
+  const Block block = without_padding(conv, blocking.block(index));
+  Region::input(conv, block, Zeros::none).anticipate(lookahead, buffers[kInput], ins);
+  if (grads.empty()) return;
+  Region::output(conv, conv.output, block).anticipate(lookahead, buffers[kOutput], grads);
 }
 
 template <class Real, class Copy>

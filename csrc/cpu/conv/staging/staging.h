@@ -152,6 +152,11 @@ class Region {
   std::vector<Range> gaps_;
 };
 
+// Lists the inputs, and any output gradients, that a block reads, unless it is past the last. Tasks
+// run in order, so a worker's next block is most often the following one.
+void anticipate_block(Lookahead& lookahead, const Conv& conv, const Buffers& buffers,
+                      const Blocking& blocking, Index index, Range ins, Range grads = {});
+
 // Part of a weight, staged with `lanes` adjacent and padded to whole vectors.
 template <class Real>
 struct StagedWeights {

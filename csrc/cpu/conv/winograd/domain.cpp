@@ -302,9 +302,9 @@ void Domain::anticipate_batch(const Worker& worker, Index group, Index number) c
   const Range blocks = blocks_of(number);
   const Range grads{0, conv.pass == Pass::forward ? 0 : conv.out_channels};
   for (Index b = blocks.begin; b < blocks.end; ++b) {
-    anticipate(worker.later, worker.buffers, b,
-               shifted({0, conv.in_channels}, group * conv.in_channels),
-               shifted(grads, group * conv.out_channels));
+    cpu::anticipate_block(worker.later, conv, worker.buffers, blocking, b,
+                          shifted({0, conv.in_channels}, group * conv.in_channels),
+                          shifted(grads, group * conv.out_channels));
   }
 }
 

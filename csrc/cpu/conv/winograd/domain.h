@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cpu/conv/driver.h"
+#include "cpu/conv/staging/staging.h"
 #include "cpu/conv/winograd/batch.h"
 
 namespace dilconv::cpu::winograd {
