@@ -48,6 +48,9 @@ def assert_close(pairs, limit=None):
     """The whole, and the start and the end by themselves, where streams go wrong."""
     for got, expected in pairs:
         assert got.shape == expected.shape
+        infinite = expected.isinf()  # a max pool's window may hold nothing
+        assert torch.equal(got[infinite].double(), expected[infinite].double())
+        got, expected = got.masked_fill(infinite, 0), expected.masked_fill(infinite, 0)
         bound = limit or LIMITS.get(got.dtype, 0)
         error = got.double() - expected.double()
         assert error.norm() <= bound * expected.double().norm()

@@ -127,8 +127,8 @@ class _Lowering:
             return None
         (low, high), start = fitting, min(survey.points)
         leap = max(int(1 / (lengths.band(length).rate * survey.steps[0])), 1)
-        doubts = []
-        for point in range(start, start + 2 * leap * low.run, leap) if low != high else ():
+        doubts, every_remainder = [], range(start, start + lengths.period() * low.run, leap)
+        for point in every_remainder if low != high else ():
             size = lengths.evaluate(survey.lengths(point))[length.rule] + length.plus
             if low.at(size) != high.at(size):
                 doubts.append(((size + low.shift) % low.run, point))
