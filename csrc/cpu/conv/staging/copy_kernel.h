@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/simd/convert.h"
+#include "cpu/simd/step_on.h"
 #include "cpu/simd/transpose.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
@@ -126,14 +127,6 @@ void copy_along_columns(Stored* tensor, Real* staged, const Patch patch) {
   }
 }
 
-// Returns `pointer`, and moves it on. Left to itself, the compiler would keep every multiple of
-// `step` on the stack.
-template <class T>
-DILCONV_INLINE T* walk(T*& pointer, Index step) {
-  asm("" : "+r"(pointer));
-  return std::exchange(pointer, pointer + step);
-}
-
 template <Access How, class Stored, class Real>
 DILCONV_INLINE void copy_square(Stored* tensor, Real* staged, const Patch& patch, int rows,
                                 int columns) {
@@ -144,25 +137,25 @@ DILCONV_INLINE void copy_square(Stored* tensor, Real* staged, const Patch& patch
   if constexpr (std::is_const_v<Stored>) {
     DILCONV_UNROLL
     for (int c = 0; c < kCount; ++c) {
-      square[c] = c < columns ? read<How>(walk(tensor, column_stride), stride, rows) : V{};
+      square[c] = c < columns ? read<How>(step_on(tensor, column_stride), stride, rows) : V{};
     }
     transpose(square);
     const bool whole = columns == kCount || patch.fill;
     DILCONV_UNROLL
     for (int r = 0; r < kCount; ++r) {
       if (r >= rows) break;
-      Real* const row = walk(staged, pitch);
+      Real* const row = step_on(staged, pitch);
       whole ? store(row, square[r]) : store(row, square[r], columns);
     }
   } else {
     // Staged rows are padded to whole vectors.
     DILCONV_UNROLL
-    for (int r = 0; r < kCount; ++r) square[r] = r < rows ? load(walk(staged, pitch)) : V{};
+    for (int r = 0; r < kCount; ++r) square[r] = r < rows ? load(step_on(staged, pitch)) : V{};
     transpose(square);
     DILCONV_UNROLL
     for (int c = 0; c < kCount; ++c) {
       if (c >= columns) break;
-      write<How>(walk(tensor, column_stride), stride, square[c], rows);
+      write<How>(step_on(tensor, column_stride), stride, square[c], rows);
     }
   }
 }
@@ -185,7 +178,7 @@ void copy_along_rows(Stored* tensor, Real* staged, const Patch patch) {
                                  : tensor + patch.next + c * patch.column_stride;
         DILCONV_UNROLL
         for (int i = 0; i < kCount; ++i)
-          __builtin_prefetch(walk(next, patch.column_stride) + kCount - 1);
+          __builtin_prefetch(step_on(next, patch.column_stride) + kCount - 1);
       }
       if (sizeof(Stored) == 4 && patch.row_stride == 2 && rows == kCount && columns == kCount) {
         copy_square<Access::alternate>(from, to, patch, kCount, kCount);

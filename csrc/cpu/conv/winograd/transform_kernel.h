@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/simd/convert.h"
+#include "cpu/simd/step_on.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
@@ -71,15 +72,6 @@ constexpr winograd::Polynomial folded_column(winograd::Transform kind, int count
     column[p + 1] = (plus - minus) / 2;
   }
   return column;
-}
-
-// Returns `at` and moves it on. Hiding it keeps the compiler from holding every multiple of the
-// step, which for want of registers it would read from the stack: that halves a transform's speed.
-template <class Pointer>
-DILCONV_INLINE Pointer step_on(Pointer& at, Index step) {
-  asm("" : "+r"(at));
-  at += step;
-  return at - step;
 }
 
 template <winograd::Transform Kind, int Count, int Length, int... Result>
