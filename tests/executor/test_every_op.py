@@ -64,7 +64,8 @@ def first_call(call, tensors):
 
 
 def test_these_are_all_the_ops():
-    names = {schema.name for schema in torch._C._jit_get_all_schemas()}
+    # The compile backend defines more in Python, once some test has imported it.
+    names = {schema.name for schema in torch._C._jit_get_all_schemas()} - torch.library._defs
     assert {name for name in names if name.startswith("dilconv::")} == {
         f"dilconv::{name}" for name in CALLS
     }
