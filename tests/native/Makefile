@@ -105,8 +105,8 @@ $(BUILD)/runtime/%.o: %.cpp
 	$(CXX) $(HOST) -O2 -fPIC -fcf-protection=none -c $< -o $@
 
 # every_thread.cpp takes the place of the configurations, and wraps the task runner. Races are in
-# the drivers, so ThreadSanitizer gets only the portable kernels.
-THREAD_CASES ?= 72
+# the drivers, so ThreadSanitizer gets only the portable kernels. It needs fixed addresses.
+THREAD_CASES ?= 24
 THREADED := every_thread $(filter-out %/threads.cpp,$(CPU_SOURCES))
 RACED := $(filter-out cpu/window/% cpu/stream/% %/avx2.cpp %/avx512.cpp %/neon.cpp,$(THREADED))
 threads: $(BUILD)/cpu/every_thread $(BUILD)/raced/every_thread

@@ -74,7 +74,7 @@ DILCONV_INLINE void gather_vector(const Gather<Real>& job, Index first, Real* ta
   }
   for (Index r = 0; r < job.rows.count; ++r, target += job.pitch) {
     const Real* const row = job.source + job.rows[r];
-    Vec<Real> value;
+    Vec<Real> value{};
     DILCONV_UNROLL
     for (int i = 0; i < kCount; ++i) value[i] = row[sources.offsets[i]];
     store(target, value);
