@@ -63,6 +63,8 @@ class ConvCase {
     quantized_ = p_.pass == Pass::forward && random_.one_in(4);
     p_.dtype = quantized_ ? DType::int8 : draw_float_type(random_);
     integers_ = quantized_ || !random_.one_in(3);
+    // Halves are as exact as integers, but only integers make Winograd count.
+    unit_ = seed / (3 * kFamilies) % 3 == 1 ? 1 : 0.5;
     make_operands();
     make_epilogue();
     make_prologue();
@@ -124,7 +126,7 @@ class ConvCase {
     if (buffer != written()) {
       tensor.fill([&]() -> double {
         if (quantized_) return ends ? random_.pick({-128, 127}) : random_.between(-128, 127);
-        return integers_ ? random_.between(-3, 3) : random_.normal();
+        return integers_ ? unit_ * random_.between(-3, 3) : random_.normal();
       });
     }
     return tensor;
@@ -250,7 +252,7 @@ class ConvCase {
   void check(const Plan& plan) {
     execute_once(plan);
     const Tensor& result = tensors_[written()];
-    const bool exact = quantized_ || (integers_ && plan.algorithm != "winograd");
+    const bool exact = quantized_ || (integers_ && (unit_ == 1 || plan.algorithm != "winograd"));
     const bool piecewise_linear = p_.epilogue.activation <= Activation::leaky_relu;
     const double limit = error_limit(p_.dtype, plan);
     compare("result", result, expected_, p_.dtype, exact && piecewise_linear ? 0 : limit,
@@ -288,6 +290,7 @@ class ConvCase {
   ConvProblem p_;
   bool quantized_, integers_, frozen_;
   std::map<std::string, std::vector<Aligned>> packed_;
+  double unit_;
   Format format_;
   std::array<Tensor, kConvBuffers> tensors_;
   Values argument_, expected_;
