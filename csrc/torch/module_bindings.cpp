@@ -58,6 +58,9 @@ void bind_options(py::module_& module) {
 
 void bind_memory(py::module_& module) {
   module.def("release_workspaces", &cpu::release_workspaces);
+  module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
+    cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
   module.def("workspace_bytes", &cpu::workspace_bytes);
   module.def("forget_packed_weight", &ops::forget_packed_weight);
   module.def("forget_packed_weights", &ops::forget_packed_weights);

@@ -94,7 +94,7 @@ def backend(
     known = {f"{f.__module__}.{f.__name__}": _source_hash().hex() for f in respelling.FUNCTIONS}
     cacheable = "unsafe_marked_cacheable_functions"  # safe, since their source is in the key
     settings[cacheable] = known | settings.get(cacheable, getattr(inductor_config, cacheable))
-    compile = functools.partial(
+    compile: Any = functools.partial(
         compile_fx, config_patches=settings, decompositions=decompositions()
     )
     if freeze:

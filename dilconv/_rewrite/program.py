@@ -62,7 +62,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     _detach_inputs(graph)
 
     state = {node.name: tensor for node, tensor in zip(folded.placeholders, values, strict=True)}
-    others = {}
+    others: dict[str, Any] = {}
     for spec in specs.values():
         if spec.target in stored:
             home = state if spec.target in program.state_dict else others

@@ -16,9 +16,20 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from dilconv._runtime.library import native
+
 _LEAST_BYTES = 32 << 10  # the C allocator keeps smaller blocks by itself
-_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_HUGE_BYTES = 4 << 20
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def _allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """New memory. In training there is no other, and huge pages make it cheap to fault in."""
+    tensor = _empty(shape, strides, dtype)
+    if tensor.nbytes >= _HUGE_BYTES:
+        native.prefer_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
+    return tensor
 
 
 class _Block:
