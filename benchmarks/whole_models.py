@@ -6,6 +6,7 @@ import ctypes
 import functools
 import io
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,7 +38,12 @@ def _each_model(
     for name in zoo.available(result, args):
         model, input = zoo.load(name, args.smoke)
         torch.compiler.reset()
-        row = {"model": name, **measure(model.to(args.device), input.to(args.device), args)}
+        try:
+            row = {"model": name, **measure(model.to(args.device), input.to(args.device), args)}
+        except Exception as error:  # the other models' minutes are still worth spending
+            traceback.print_exc()
+            result.notes.append(f"{name} FAILED, and is not in the summary: {error!r:.200}")
+            continue
         print(", ".join(f"{k} {v:.3g}" if type(v) is float else f"{k} {v}" for k, v in row.items()))
         result.rows.append(row)
         result.targets.clear()
