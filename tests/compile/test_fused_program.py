@@ -28,7 +28,7 @@ def residual():
 @torch.no_grad()
 def test_it_folds_keeps_dynamic_shapes_saves_and_leaves_its_argument_alone():
     model, x = residual(), torch.randn(2, 8, 20)
-    program = export(model, (x,), dynamic_shapes=(({0: Dim("n"), 2: Dim("t", min=4)},),))
+    program = export(model, (x,), dynamic_shapes=(({0: Dim.DYNAMIC, 2: Dim.DYNAMIC},),))
     code, state = program.graph_module.code, copy.deepcopy(program.state_dict)
     fused = dilconv.fuse(program)
     assert ops_on_images(fused.graph) == ["conv_chain"] * 2
