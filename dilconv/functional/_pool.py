@@ -54,7 +54,8 @@ def _max_pool(
     pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode)
     input = input if return_indices else _autocast(ndims, input)
     if stock.comes_first(input):
-        result = stock.max_pool(ndims, input, *pool, return_indices)
+        args: Any = *pool, return_indices
+        result = stock.max_pool(ndims, input, *args)
         if result is not None:
             return result
     return call(ops.max_pool_with_indices if return_indices else ops.max_pool, input, *pool)
