@@ -1,13 +1,16 @@
 """Hunts for cliffs: every pass of many random layers, in both formats, against PyTorch."""
 
 import argparse
+import contextlib
 import functools
 import random
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import torch
 
 from benchmarks import contenders
+from benchmarks.child import Child
 from benchmarks.contenders import PASSES, milliseconds, progress
 from benchmarks.layers import Layer
 from benchmarks.results import Result, Row
@@ -158,16 +161,30 @@ def _worst_pass(layer: Layer, args: argparse.Namespace, share: float) -> Row:
     }
 
 
+def _survive(child: Child, layer: Layer, args: argparse.Namespace, share: float) -> dict[Layer, Row]:
+    """PyTorch corrupts the heap on some layers. A first crash may come of an earlier layer."""
+    for _ in range(2):
+        with contextlib.suppress(BrokenProcessPool):
+            return {layer: child.call(_worst_pass, layer, args, share)}
+    return {}
+
+
 def sweep(args: argparse.Namespace) -> Result:
     """500 seeded random layers against PyTorch: the worst, with the pass and format at fault"""
-    rows = {layer: _worst_pass(layer, args, 1 / 12) for layer in progress(args.layers)}
+    rows: dict[Layer, Row] = {}
 
     def worst_first() -> list[Layer]:
         return sorted(rows, key=lambda layer: rows[layer]["ratio"])
 
-    # The least of many short timings is partly noise. The second timing stands, better or worse.
-    rows |= {layer: _worst_pass(layer, args, 1 / 3) for layer in worst_first()[:SHOWN]}
+    with Child({"DILCONV_VENDOR": "0"}) as child:
+        for layer in progress(args.layers):
+            rows |= _survive(child, layer, args, 1 / 12)
+        # The least of many short timings is partly noise. The second stands, better or worse.
+        for layer in worst_first()[:SHOWN]:
+            rows |= _survive(child, layer, args, 1 / 3)
     result = Result("Random sweep, float32", [rows[layer] for layer in worst_first()])
+    if crashed := [layer.name for layer in args.layers if layer not in rows]:
+        result.notes.append(f"Left out, since the process crashed twice: {', '.join(crashed)}.")
     passes, totals = result.column("ratio"), result.column("all passes")
     result.target("all passes together, worse format, geometric mean", geometric_mean, totals, 1)
     result.target("all passes together, every layer, either format", min, totals, 0.7)
