@@ -134,9 +134,9 @@ def _measure_inference(model: nn.Module, input: Tensor, args: argparse.Namespace
         stock = infer(torch.compile(copy.deepcopy(model), dynamic=False))
         calls["inductor"] = _first_under(config.patch(freezing=True), stock)
     row = {"input": "x".join(map(str, input.shape)), **_row(calls, ours, args)}
-    expected = infer(model)()
+    expected: Any = infer(model)()
     for name, call in calls.items():
-        error = (_first_output(call()) - expected).norm() / expected.norm()  # type: ignore[attr-defined]
+        error = (_first_output(call()) - expected).norm() / expected.norm()
         if not error <= _MOST_ERROR:
             raise AssertionError(f"{name} is {error:.2g} away from the eager model")
     return row

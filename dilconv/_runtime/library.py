@@ -1,6 +1,8 @@
 """The native libraries. Importing this module registers `torch.ops.dilconv`."""
 
+import weakref
 from pathlib import Path
+from typing import Any
 
 import torch  # noqa: F401  (the libraries link against it)
 
@@ -8,6 +10,8 @@ import dilconv._native as native
 
 _FOLDER = Path(native.__file__).parent
 CUDA_LIBRARY = _FOLDER / "libdilconv_cuda.so"
+# Whatever keeps memory between calls in Python, and has a `release_memory` method.
+memory_holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def library_paths() -> list[str]:
@@ -19,6 +23,8 @@ def library_paths() -> list[str]:
 
 
 def release_memory() -> None:
-    """Frees the CPU workspaces and packed weights kept between calls. Later calls remake them."""
+    """Frees what is kept between calls: workspaces, packed weights and compiled graphs' buffers."""
     native.release_workspaces()
     native.forget_packed_weights()
+    for holder in list(memory_holders):
+        holder.release_memory()

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dilconv._runtime.library import native
+from dilconv._runtime.library import memory_holders, native
 
 _LEAST_BYTES = 32 << 10  # the C allocator keeps smaller blocks by itself
 _HUGE_BYTES = 4 << 20
@@ -42,14 +42,23 @@ class _Block:
         return torch._C._storage_Use_Count(self._storage._cdata) == self._own_references
 
 
-class _Pool(threading.local):
+class _Blocks(threading.local):
     """Each thread's blocks of each dtype, smallest first."""
 
     def __init__(self) -> None:
-        self.blocks: dict[torch.dtype, list[_Block]] = {}
+        self.by_dtype: dict[torch.dtype, list[_Block]] = {}
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.release_memory()
+        memory_holders.add(self)
+
+    def release_memory(self) -> None:
+        self.blocks = _Blocks()
 
     def take(self, size: int, dtype: torch.dtype) -> Tensor:
-        blocks = self.blocks.setdefault(dtype, [])
+        blocks = self.blocks.by_dtype.setdefault(dtype, [])
         fits = bisect.bisect_left(blocks, size, key=operator.attrgetter("size"))
         if block := next(filter(_Block.is_free, blocks[fits:]), None):
             return block.tensor

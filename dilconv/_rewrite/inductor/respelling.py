@@ -29,7 +29,8 @@ def respell(module: fx.GraphModule) -> None:
 
 
 def _respell(node: fx.Node, given: dict[str, Any]) -> None:
-    input, result = (each.meta.get("example_value") for each in (given["input"], node))
+    input = given["input"].meta.get("example_value")
+    result: Any = node.meta.get("example_value")
     if type(input) is not FakeTensor or not input.is_cpu or not nodes.static(input.shape[1]):
         return
     if any(isinstance(size, int) and size == 0 for size in input.shape):

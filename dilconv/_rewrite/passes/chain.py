@@ -40,7 +40,8 @@ class Chain:
     @classmethod
     def of(cls, node: fx.Node) -> "Chain":
         given = nodes.arguments(node)
-        return cls(**{k: list(v) if isinstance(v, list | tuple) else v for k, v in given.items()})
+        own: Any = {k: list(v) if isinstance(v, list | tuple) else v for k, v in given.items()}
+        return cls(**own)
 
     @property
     def args(self) -> tuple[Any, ...]:
