@@ -52,6 +52,27 @@ std::string variant_name(const Conv& conv, const MatrixSchedule& schedule) {
   return name + (schedule.packs_ahead ? ", packed ahead" : schedule.in_place ? ", in place" : "");
 }
 
+// Threads that share out channels each read all the activations, and threads that share out
+// positions each read all the weights. None if no division fits the memory limit.
+std::optional<Plan> best_division(const Conv& conv, const Settings& settings,
+                                  MatrixSchedule schedule) {
+  const auto plan_pass = conv.transposes              ? plan_matrix_fold
+                         : conv.pass == Pass::forward ? plan_matrix_forward
+                                                      : plan_matrix_weight_grad;
+  const int workers = workers_for(conv, settings);
+  const double weight_bytes =
+      4.0 * conv.groups * conv.in_channels * conv.out_channels * conv.taps();
+  std::optional<Plan> best;
+  for (Index sharing = workers;; sharing = ceil_div(sharing, 2)) {
+    schedule.splits = ceil_div(workers, sharing);
+    Plan plan = plan_pass(conv, settings, schedule);
+    const bool fits = std::isfinite(plan.cost) &&
+                      plan.workspace <= std::max(workers, 8) * kMostWorkerBytes + 3 * weight_bytes;
+    if (fits && (!best || plan.cost < best->cost)) best = std::move(plan);
+    if (sharing == 1) return best;
+  }
+}
+
 }  // namespace
 
 std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings) {
@@ -60,25 +81,16 @@ std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings) {
       conv.transposes ? TermOrder::of(conv, conv.out_channels, conv.weight.batch)
                       : TermOrder::of(conv, conv.in_channels, conv.weight.channel);
   if (!order) return {declined("matrix", "the weight's taps and channels are not evenly spaced")};
-  const auto plan_pass = conv.transposes              ? plan_matrix_fold
-                         : conv.pass == Pass::forward ? plan_matrix_forward
-                                                      : plan_matrix_weight_grad;
-  const int workers = workers_for(conv, settings);
-  const double weight_bytes =
-      4.0 * conv.groups * conv.in_channels * conv.out_channels * conv.taps();
   std::vector<Plan> plans;
-  for (MatrixSchedule schedule : schedules(conv, settings, *order)) {
-    std::optional<Plan> best;
-    // Threads that share out channels each read all the activations, and threads that share out
-    // positions each read all the weights.
-    for (Index sharing = workers;; sharing = ceil_div(sharing, 2)) {
-      schedule.splits = ceil_div(workers, sharing);
-      Plan plan = plan_pass(conv, settings, schedule);
-      const bool fits =
-          std::isfinite(plan.cost) &&
-          plan.workspace <= std::max(workers, 8) * kMostWorkerBytes + 3 * weight_bytes;
-      if (fits && (!best || plan.cost < best->cost)) best = std::move(plan);
-      if (sharing == 1) break;
+  for (const MatrixSchedule& schedule : schedules(conv, settings, *order)) {
+    std::optional<Plan> best = best_division(conv, settings, schedule);
+    // Blocks of a fold each multiply the positions around them, so with few positions and long
+    // windows, more threads only repeat the work.
+    Settings fewer = settings;
+    for (fewer.threads = workers_for(conv, settings) / 2; conv.transposes && fewer.threads > 0;
+         fewer.threads /= 2) {
+      std::optional<Plan> plan = best_division(conv, fewer, schedule);
+      if (plan && (!best || plan->cost < best->cost)) best = std::move(plan);
     }
     if (!best) continue;
     best->variant = variant_name(conv, schedule);
