@@ -161,7 +161,9 @@ def _worst_pass(layer: Layer, args: argparse.Namespace, share: float) -> Row:
     }
 
 
-def _survive(child: Child, layer: Layer, args: argparse.Namespace, share: float) -> dict[Layer, Row]:
+def _survive(
+    child: Child, layer: Layer, args: argparse.Namespace, share: float
+) -> dict[Layer, Row]:
     """PyTorch corrupts the heap on some layers. A first crash may come of an earlier layer."""
     for _ in range(2):
         with contextlib.suppress(BrokenProcessPool):
