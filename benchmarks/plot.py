@@ -52,7 +52,7 @@ def draw_models(report: dict[str, Any], path: Path) -> None:
     for peer, marker in zip(_MODEL_PEERS, "osD^v", strict=True):
         speeds = {r["model"]: r[r["fastest peer"]] / r[peer] for r in rows if r.get(peer)}
         if speeds:
-            style = {"marker": marker, "color": "white", "edgecolor": "black", "s": 22}
+            style: Any = {"marker": marker, "color": "white", "edgecolor": "black", "s": 22}
             axes.scatter(list(speeds.values()), list(speeds), label=peer, zorder=3, **style)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
