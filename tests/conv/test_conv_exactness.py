@@ -207,10 +207,11 @@ def test_one_fraction_among_the_weights_is_noticed_wherever_it_lies(layout):
         Case(300, 70, (5, 5), kernel=1, batch=9),
         Case(3, 16, (20, 20), kernel=7, stride=2, batch=9),
         Case(512, 16, (1, 1), batch=9),
+        *[Case(ins, outs, (3, 3), batch=9) for ins in (5, 70) for outs in (4, 8, 16, 33)],
     ],
     ids=str,
 )
-def test_direct_gives_a_sample_the_same_bits_in_any_batch(case, layout):
+def test_direct_gives_a_sample_the_same_bits_in_any_batch(case, layout, isa):
     input, weight, _ = case.tensors(layout=layout)
     with dilconv.options.override(algorithm="direct"):
         whole = case.ours(input, weight)

@@ -57,29 +57,6 @@ DILCONV_INLINE void store_tile(Sum (&sums)[Rows][Vectors], Real* const (&c)[Rows
   }
 }
 
-// The steps of some segments. A tile too small to fill the pipeline sums odd steps on their own.
-template <class Arithmetic, int Rows, int Vectors, class Real>
-DILCONV_INLINE void product_steps(typename Arithmetic::Sum (&sums)[Rows][Vectors],
-                                  const Real* const (&a)[Rows], Index a_step, const Real* b,
-                                  Index b_step, const Segment* segment, const Segment* end) {
-  constexpr bool kSmall = Rows * Vectors <= 4 && std::is_same_v<Arithmetic, PlainArithmetic<Real>>;
-  typename Arithmetic::Sum odd[Rows][Vectors] = {};
-  for (; segment != end; ++segment) {
-    Index a_at = segment->a, b_at = segment->b, k = segment->depth;
-    for (; kSmall && k > 1; k -= 2, a_at += 2 * a_step, b_at += 2 * b_step) {
-      product_step<Arithmetic>(sums, a, a_at, b + b_at);
-      product_step<Arithmetic>(odd, a, a_at + a_step, b + b_at + b_step);
-    }
-    for (; k > 0; --k, a_at += a_step, b_at += b_step)
-      product_step<Arithmetic>(sums, a, a_at, b + b_at);
-  }
-  if constexpr (kSmall) {
-    DILCONV_UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i)
-      sums[i / Vectors][i % Vectors] += odd[i / Vectors][i % Vectors];
-  }
-}
-
 // `depth` is that of all segments together.
 template <class Arithmetic, int Rows, int Vectors, class Real>
 void product_tiles(const Product<Real>& product, Range rows, Index column, Index depth) {
@@ -114,7 +91,13 @@ void product_tiles(const Product<Real>& product, Range rows, Index column, Index
         product_step<Arithmetic>(sums, a, a_at, b + b_at);
       }
     }
-    product_steps<Arithmetic>(sums, a, a_step, b, b_step, segment, end);
+    // Every tile sums in one order, so that a result's bits do not depend on its neighbours.
+    for (; segment != end; ++segment) {
+      Index a_at = segment->a, b_at = segment->b;
+      for (Index k = segment->depth; k > 0; --k, a_at += a_step, b_at += b_step) {
+        product_step<Arithmetic>(sums, a, a_at, b + b_at);
+      }
+    }
     Lookahead::fetch(due);
     const bool accumulate = product.accumulate;
     const Real* const start = product.start ? product.start + column : nullptr;
