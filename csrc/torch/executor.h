@@ -8,7 +8,7 @@ namespace dilconv::ops {
 std::vector<Tensor> execute(const Op& op, const Values& values);
 
 // Jobs are remembered up to a fixed number, after which the oldest go. Setting it drops them all.
-constexpr std::size_t kJobCapacity = 4096;
+constexpr std::size_t kJobCapacity = 1536;
 void set_job_capacity(std::size_t capacity);
 std::size_t remembered_jobs();
 

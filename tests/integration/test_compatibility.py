@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import dilconv
+from benchmarks.child import in_fresh_process
 from benchmarks.machine import resident_bytes
 
 ANY_SIZE = (
@@ -204,7 +205,8 @@ def test_flop_counter():
     assert min(count(model)) > 0
 
 
-def test_memory_stays_flat_over_ten_thousand_sizes():
+def growth_over_ten_thousand_sizes():
+    torch.manual_seed(0)
     layer = dilconv.convert(nn.Conv2d(1, 2, 3, padding=2, dilation=2))
     data = torch.randn(1, 1, 100, 100)
     sizes = [(height, width) for height in range(1, 101) for width in range(1, 101)]
@@ -220,6 +222,12 @@ def test_memory_stays_flat_over_ten_thousand_sizes():
 
     warm_objects, warm_bytes = run(sizes[:4000])
     objects, resident = run(sizes[4000:])
+    return objects - warm_objects, resident - warm_bytes
+
+
+def test_memory_stays_flat_over_ten_thousand_sizes():
+    # Resident memory depends on the heap that other tests leave behind.
+    objects, resident = in_fresh_process(growth_over_ten_thousand_sizes)
     # Keeping even one object for each of the last 6000 sizes would break the first bound.
-    assert objects - warm_objects < 1000
-    assert resident - warm_bytes < 8 << 20
+    assert objects < 1000
+    assert resident < 8 << 20
