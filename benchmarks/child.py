@@ -44,6 +44,13 @@ class Child:
             self.__exit__()
             raise
 
+    def call_or_retry(self, function: Callable[..., Value], *arguments: Any) -> Value:
+        """Tries twice, since a first crash may come of damage that an earlier call did."""
+        try:
+            return self.call(function, *arguments)
+        except BrokenProcessPool:
+            return self.call(function, *arguments)
+
 
 def in_fresh_process(function: Callable[..., Value], *arguments: Any) -> Value:
     with Child() as child:

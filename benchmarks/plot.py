@@ -8,9 +8,22 @@ from typing import Any
 from dilconv._cli.timing import geometric_mean
 
 
+def _finish(axes: Any, report: dict[str, Any], digits: int, remark: str, path: Path) -> None:
+    """Adds the titles, with the mean to so many `digits`, and the legend. Then saves."""
+    from matplotlib import rc_context
+
+    figure = axes.figure
+    axes.spines[["top", "right"]].set_visible(False)
+    mean = geometric_mean(row["ratio"] for row in report["rows"] if row["ratio"])
+    figure.suptitle(f"{report['title']}: {mean:.{digits}f}x in geometric mean")
+    axes.set_title(f"{remark} {report['machine']}", fontsize=9)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, dpi=150)
+
+
 def draw(report: dict[str, Any], path: Path) -> None:
     """One bar per layer: its speed-up, coloured by family."""
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     rows = [row for row in report["rows"] if row["ratio"]]
@@ -29,18 +42,11 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes.set_xticks(range(len(rows)), [row["layer"] for row in rows], fontsize=8)
     axes.tick_params(axis="x", rotation=90)
     axes.margins(x=0.01, y=0.08)
-    axes.spines[["top", "right"]].set_visible(False)
-    mean = geometric_mean(row["ratio"] for row in rows)
-    figure.suptitle(f"{report['title']}: {mean:.1f}x in geometric mean")
-    axes.set_title(f"Each side in its faster memory format. {report['machine']}", fontsize=9)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, dpi=150)
+    _finish(axes, report, 1, "Each side in its faster memory format.", path)
 
 
 def draw_models(report: dict[str, Any], path: Path) -> None:
     """For each model, the speed of the backend and of every peer, over the fastest peer's."""
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     rows = [row for row in report["rows"] if row["ratio"]]
@@ -59,13 +65,7 @@ def draw_models(report: dict[str, Any], path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("speed over the fastest peer for that model")
     axes.margins(x=0.08, y=0.02)
-    axes.spines[["top", "right"]].set_visible(False)
-    mean = geometric_mean(row["ratio"] for row in rows)
-    figure.suptitle(f"{report['title']}: {mean:.2f}x in geometric mean")
-    axes.set_title(f"float32. {report['machine']}", fontsize=9)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, dpi=150)
+    _finish(axes, report, 2, "float32.", path)
 
 
 _MODEL_PEERS = ("openvino", "onnxruntime", "inductor", "eager", "eager last")

@@ -164,10 +164,9 @@ def _worst_pass(layer: Layer, args: argparse.Namespace, share: float) -> Row:
 def _survive(
     child: Child, layer: Layer, args: argparse.Namespace, share: float
 ) -> dict[Layer, Row]:
-    """PyTorch corrupts the heap on some layers. A first crash may come of an earlier layer."""
-    for _ in range(2):
-        with contextlib.suppress(BrokenProcessPool):
-            return {layer: child.call(_worst_pass, layer, args, share)}
+    """Nothing for a layer that crashes: PyTorch corrupts the heap on some."""
+    with contextlib.suppress(BrokenProcessPool):
+        return {layer: child.call_or_retry(_worst_pass, layer, args, share)}
     return {}
 
 

@@ -145,14 +145,11 @@ def bfloat16(args: argparse.Namespace) -> Result:
     result = Result("bfloat16 training step", notes=[LEGEND])
 
     def survive(child: Child, layer: Layer, name: str) -> Row:
-        # Twice, since the first crash may come of damage that an earlier layer did.
-        for _ in range(2):
-            try:
-                return child.call(measure, layer, name, args, "bfloat16")
-            except BrokenProcessPool:
-                continue
-        result.notes.append(f"PyTorch crashed on {layer.name} with channels last.")
-        return child.call(measure, layer, name, args, "bfloat16", ("first",))
+        try:
+            return child.call_or_retry(measure, layer, name, args, "bfloat16")
+        except BrokenProcessPool:
+            result.notes.append(f"PyTorch crashed on {layer.name} with channels last.")
+            return child.call(measure, layer, name, args, "bfloat16", ("first",))
 
     with Child() as child:
         for layer in progress(args.layers):

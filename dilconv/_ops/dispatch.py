@@ -109,8 +109,7 @@ def is_first_order() -> bool:
 def is_watched() -> bool:
     """In eager mode: whether anything traces, transforms, casts or profiles the ops that run."""
     return (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
+        _is_transformed()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_any_autocast_enabled()

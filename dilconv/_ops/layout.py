@@ -61,15 +61,6 @@ def format_of(tensor: Tensor) -> torch.memory_format:
     return torch.channels_last if ndim == 4 else torch.channels_last_3d
 
 
-def dense_strides(shape: Sizes, order: Sizes) -> tuple[int, ...]:
-    strides = [0] * len(shape)
-    extent = 1
-    for axis in reversed(order):
-        strides[axis] = extent
-        extent *= max(shape[axis], 1)
-    return tuple(strides)
-
-
 def per_channel(values: Tensor, ndim: int, axis: int = 1) -> Tensor:
     """Shapes one value per channel to broadcast along `axis` of a tensor with `ndim` axes."""
     return values.reshape(values.shape + (1,) * (ndim - axis - 1)) if values.dim() else values
