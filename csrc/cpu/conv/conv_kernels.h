@@ -22,7 +22,7 @@ struct Segment {
   Index a, b, depth;
 };
 
-// Which row of `a` feeds which row of `c`.
+// Where a row of `a` starts, and the row of `c` that it feeds.
 struct RowPair {
   Index a, c;
 };
@@ -58,13 +58,18 @@ struct Product {
   Real* c = nullptr;
   Index rows = 0, vectors = 0;
   Index a_row = 0, a_step = 0, b_step = 0, c_row = 0;
-  const RowPair* row_pairs = nullptr;  // null: row r feeds row r
+  const RowPair* row_pairs = nullptr;  // if not null, in place of `a_row` and `c_row`
   const Segment* segments = nullptr;
   Index segment_count = 0;
   bool accumulate = false;
-  const Real* start = nullptr;  // otherwise: a row to add to each, if not null
+  const Real* start = nullptr;  // otherwise, for integers: a row to add to each, if not null
   Lookahead* lookahead = nullptr;
   const TileScaling<Real>* scaling = nullptr;  // only for Kernels::plain
+  // If not 0, `b` is cut into panels as wide as a register tile, which lie this far apart.
+  Index b_panel = 0;
+  // Whether a strip of rows meets all of `b` before the next starts, so that `a` and `c` are gone
+  // through once, along their rows. Otherwise a panel of `b` meets all rows.
+  bool by_strips = false;
 };
 
 constexpr int kProductRows = 6;
@@ -176,6 +181,8 @@ struct LineTransform {
   Index vectors;
   // From the side in the Winograd domain to what the next call will touch, or 0 to fetch nothing.
   Index ahead = 0;
+  // For kFromWeight and kFromOutput: if not 0, the target is cut into a Product's panels.
+  Index target_panel = 0;
 };
 
 // False when a transform out of the Winograd domain produced a non-finite value.
@@ -199,7 +206,7 @@ struct Multiplier {
 
 // The arguments of kernels that only one algorithm calls are defined in its folder.
 template <class Real>
-struct MatrixProduct;
+struct InnerProducts;
 template <class Real>
 struct Gather;
 template <class Real>
@@ -226,8 +233,7 @@ struct Kernels {
   // `bfloat16_dot` and `int8_dot` need processor extensions.
   Multiplier<Real> plain, bfloat16_dot, int8_dot, int8_pairs;
   void (*row_products)(const RowProducts<Real>&) = nullptr;
-  void (*multiply_matrices)(const MatrixProduct<Real>&) = nullptr;
-  void (*dot_matrices)(const MatrixProduct<Real>&) = nullptr;
+  void (*dot_matrices)(const InnerProducts<Real>&) = nullptr;
   void (*gather)(const Gather<Real>&) = nullptr;
   void (*scatter_add)(const ScatterAdd<Real>&) = nullptr;
   void (*multiply_lanes)(const LaneProduct<Real>&) = nullptr;

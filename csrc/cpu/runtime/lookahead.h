@@ -73,6 +73,40 @@ class Lookahead {
     while (entries.next != entries.end) fetch(*entries.next++);
   }
 
+  // Entries for an innermost loop, which fetches at each of its `slots` without a branch: the same
+  // entry again if there are few, and if there are many, a burst of them in each of its `rounds`.
+  class Paced {
+   public:
+    [[gnu::always_inline]] Paced(Lookahead* source, Index work, Index rounds, Index slots) {
+      const Due due = source ? source->due(work) : Due{};
+      const Index count = due.end - due.next;
+      if (count == 0 || slots == 0) return;
+      entries_ = due.next;
+      if (count > slots) burst_ = (count - slots) / rounds;
+      step_ = (std::min(count, slots) << kFraction) / slots;
+    }
+
+    [[gnu::always_inline]] void start_round() {
+      for (Index i = burst_; i > 0; --i, at_ += Index{1} << kFraction) {
+        Lookahead::fetch(entries_[at_ >> kFraction]);
+      }
+    }
+    [[gnu::always_inline]] void fetch() {
+      Lookahead::fetch(entries_[at_ >> kFraction]);
+      at_ += step_;
+      asm("" : "+r"(at_));  // or the compiler would work its final value out a second time
+    }
+
+   private:
+    static constexpr int kFraction = 24;
+    // With nothing due it fetches these, which costs nothing once they are in the cache.
+    alignas(kEntryBytes) static inline const char kIdleLines[kEntryBytes] = {};
+    static inline const Entry kIdle = reinterpret_cast<Entry>(kIdleLines);
+
+    const Entry* entries_ = &kIdle;
+    Index at_ = 0, step_ = 0, burst_ = 0;
+  };
+
  private:
   static constexpr Index kPaceUnit = 1 << 16;
 

@@ -126,6 +126,21 @@ DILCONV_INLINE V multiply_add(V a, V b, V c) {
 #endif
 }
 
+// sum += a * b, in the sum's own register and in the order written. Left to itself, the compiler
+// reorders an unrolled loop of these until the sums no longer fit the registers.
+template <class V>
+DILCONV_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(DILCONV_AVX512) || defined(DILCONV_AVX2)
+  if constexpr (sizeof(LaneOf<V>) == 4) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // a * b + c, rounded once on every target.
 template <class V>
 DILCONV_INLINE V fused_multiply_add(V a, V b, V c) {

@@ -79,7 +79,7 @@ DILCONV_INLINE void store_cells(Vec<Real> (&cells)[Size], const DepthwiseRow<Rea
   DILCONV_UNROLL
   for (int i = 0; i < Size; ++i) sums[i][0] = cells[i], targets[i] = output + i * row.output_cell;
   if (row.scaling) {
-    scale_tile<false>(sums, targets, *row.scaling, channel);
+    scale_tile(sums, targets, *row.scaling, 0, channel);
   } else if (row.finish) {
     alignas(kVectorBytes) Real values[Size * kLanes<Real>];
     DILCONV_UNROLL

@@ -29,7 +29,7 @@ class DirectForward : public Driver<Real> {
         seen_(multiplier_.channels == 1 ? with_row_taps_as_channels(conv) : conv),
         row_taps_(seen_.in_channels / conv.in_channels),
         input_words_(as_words(conv, &Conv::input, multiplier_.channels)),
-        weights_(*this, settings, multiplier_, (few_taps() ? 256 : 64) * per_value(), packing),
+        weights_(*this, settings, multiplier_, most_inputs() * per_value(), packing),
         panels_(weights_.panels),
         ins_(weights_.ins) {
     const Index words = weights_.words, residues = conv.upsampling();
@@ -95,6 +95,12 @@ class DirectForward : public Driver<Real> {
   static constexpr double kFewestWindows = 256;
 
   bool few_taps() const { return conv.taps() < 4; }
+  // Of a chunk: enough for a long sum even if each output has few taps.
+  Index most_inputs() const {
+    const double taps = 1.0 * conv.taps() / conv.upsampling();
+    const double fit = cache_room(0.3, conv.taps() * PackedWeights<Real>::kPanelWidth);
+    return std::clamp<double>(std::min(1024 / taps, fit), 64, 256);
+  }
   // The input as it is staged, and the channels in each of its values.
   const Conv& source() const { return input_words_ ? *input_words_ : conv; }
   Index per_value() const { return input_words_ ? multiplier_.channels : 1; }
@@ -150,7 +156,7 @@ class DirectForward : public Driver<Real> {
                         [&](Index input, Index tap) { *next++ = {input, tap * tap_pitch, depth}; });
     if (segments.empty() || row == 1 || multiplier_.unsigned_a || row * depth > kLongestReduction ||
         segments[1].a - segments[0].a != depth ||
-        segments[1].b - segments[0].b != depth * panels_.width) {
+        segments[1].b - segments[0].b != depth * weights_.layout.width) {
       return;
     }
     const std::size_t rows = segments.size() / row;
@@ -235,20 +241,18 @@ class DirectForward : public Driver<Real> {
           (last_chunk ? following : region).anticipate(lookahead, buffers[kInput], some);
         }
         if (in_place) in_place->first_channel = outs(panel).begin;
-        Product<Real> product{
-            .a = views_input_ ? static_cast<const Real*>(buffers[kInput]) + channels(chunk).begin
-                              : staged.data,
-            .b = weights_.get(weights, part),
-            .c = in_place ? static_cast<Real*>(buffers[kOutput]) + outs(panel).begin
-                          : sums(panel).data,
-            .vectors = ceil_div(panels_[panel].size(), kernels.lanes),
-            .a_row = 1,
-            .a_step = 1,
-            .b_step = panels_.width,
-            .c_row = 1,
-            .accumulate = chunk > 0,
-            .lookahead = &lookahead,
-            .scaling = last_chunk && in_place ? &*in_place : nullptr};
+        Product<Real> product = weights_.layout.template read_by<Real>(
+            {.a = views_input_ ? static_cast<const Real*>(buffers[kInput]) + channels(chunk).begin
+                               : staged.data,
+             .b = weights_.get(weights, part),
+             .c = in_place ? static_cast<Real*>(buffers[kOutput]) + outs(panel).begin
+                           : sums(panel).data,
+             .vectors = ceil_div(panels_[panel].size(), kernels.lanes),
+             .a_step = 1,
+             .b_step = 1,
+             .accumulate = chunk > 0,
+             .lookahead = &lookahead,
+             .scaling = last_chunk && in_place ? &*in_place : nullptr});
         lookahead.spread_over(sorted.live_taps * depth * product.vectors);
         for (const OutputClasses::Class& outputs : sorted.classes) {
           list_segments(sorted, outputs, depth, segments);

@@ -1,10 +1,11 @@
 // The direct forward pass's weights, in parts of one group, one panel of outputs and one chunk of
-// inputs. A part is [tap][word of inputs][output].
+// inputs. A part is Panels of [tap][word of inputs][output].
 #pragma once
 
 #include <cstring>
 
 #include "cpu/conv/driver.h"
+#include "cpu/conv/product/panels.h"
 #include "cpu/conv/staging/staging.h"
 
 namespace dilconv::cpu {
@@ -22,9 +23,10 @@ class PackedWeights {
   PackedWeights(Driver<Real>& driver, const Settings& settings, const Multiplier<Real>& multiplier,
                 Index most_inputs, Packing packing)
       : ahead(packing == Packing::ahead),
-        panels(driver.conv.out_channels, kPanelWidth, driver.kernels.lanes),
+        panels(channel_sets(driver.conv.out_channels, kPanelWidth, driver.kernels.lanes)),
         ins(driver.conv.in_channels, most_inputs, kPackedInputs),
         words(ceil_div(ins[0].size(), multiplier.channels)),
+        layout(driver.kernels, panels.width, driver.conv.taps() * words),
         conv_(driver.conv),
         kernels_(driver.kernels),
         multiplier_(multiplier),
@@ -33,14 +35,15 @@ class PackedWeights {
     if (ahead) {
       // The offsets of find_offset() follow the parts.
       const Index offsets = multiplier.unsigned_a ? conv_.taps() * kPanelWidth : 0;
-      driver.packed.reserve(parts() * (part_size() + offsets), settings, workspace,
-                            {conv_.groups, panels.width, ins.width, multiplier.channels, offsets},
-                            multiplier.channels == 1);
+      driver.packed.reserve(
+          parts() * (part_size() + offsets), settings, workspace,
+          {conv_.groups, panels.width, layout.width, ins.width, multiplier.channels, offsets},
+          multiplier.channels == 1);
     } else {
       part_ = workspace.per_worker<Real>(part_size());
     }
     if (multiplier.pack_rows) {
-      unpacked_ = workspace.per_worker<Real>(conv_.taps() * kPackedInputs * panels.width);
+      unpacked_ = workspace.per_worker<Real>(conv_.taps() * kPackedInputs * layout.width);
     }
   }
 
@@ -59,8 +62,8 @@ class PackedWeights {
         workspace.at(unpacked_, launch, worker)};
   }
 
-  Index tap_pitch() const { return words * panels.width; }
-  Index part_size() const { return conv_.taps() * tap_pitch(); }
+  Index tap_pitch() const { return words * layout.width; }
+  Index part_size() const { return layout.count * layout.apart; }
   Index parts() const { return conv_.groups * panels.count * ins.count; }
   double bytes() const { return static_cast<double>(parts()) * part_size() * sizeof(Real); }
   Index part_of(Index group, Index panel, Index chunk) const {
@@ -70,15 +73,9 @@ class PackedWeights {
   void pack(const Access& access, Index index) const {
     const Part part = locate(index);
     Real* const packed = place(access, index);
-    const int channels = multiplier_.channels;
-    if (channels == 1 || as_words_) {
-      const Conv& stored = as_words_ ? *as_words_ : conv_;
-      const Range some{part.ins.begin / channels, part.ins.end / channels};
-      StagedWeights<Real>::of(stored, part.group, part.outs, some, packed, panels.width,
-                              tap_pitch())
-          .load(kernels_, stored, access.weight);
-    } else {
-      pack_words(access, part, packed);
+    for (Index p = 0; p * layout.width < part.outs.size(); ++p) {
+      const Range outs = shifted(Chunks::part(p, layout.width, part.outs.size()), part.outs.begin);
+      pack_panel(access, {part.group, outs, part.ins}, packed + p * layout.apart);
     }
     if (multiplier_.unsigned_a) sum_on_zeros(part, packed, offsets_of(access, index));
   }
@@ -101,7 +98,8 @@ class PackedWeights {
       for (Index y = taps[1].begin; y < taps[1].end; ++y) {
         const Index tap = (z * conv_.axes[1].taps + y) * conv_.axes[2].taps + taps[2].begin;
         lookahead.add(place(access, part) + tap * tap_pitch(),
-                      (taps[2].end - taps[2].begin) * tap_pitch() * sizeof(Real));
+                      (taps[2].end - taps[2].begin) * tap_pitch() * sizeof(Real), layout.count,
+                      layout.apart * sizeof(Real));
       }
     }
   }
@@ -123,7 +121,8 @@ class PackedWeights {
 
   bool ahead;
   Chunks panels, ins;
-  Index words;  // in a chunk
+  Index words;    // in a chunk
+  Panels layout;  // of a part
 
  private:
   static constexpr Index kPackedInputs = 16;  // whole vectors and whole words on every target
@@ -143,9 +142,18 @@ class PackedWeights {
     return place(access, parts()) + part * conv_.taps() * kPanelWidth;
   }
 
+  void pack_panel(const Access& access, const Part& part, Real* packed) const {
+    const int channels = multiplier_.channels;
+    if (channels > 1 && !as_words_) return pack_words(access, part, packed);
+    const Conv& stored = as_words_ ? *as_words_ : conv_;
+    const Range some{part.ins.begin / channels, part.ins.end / channels};
+    StagedWeights<Real>::of(stored, part.group, part.outs, some, packed, layout.width, tap_pitch())
+        .load(kernels_, stored, access.weight);
+  }
+
   void pack_words(const Access& access, const Part& part, Real* packed) const {
     Real* const unpacked = access.unpacked;
-    const Index channels = multiplier_.channels, width = panels.width;
+    const Index channels = multiplier_.channels, width = layout.width;
     for (Index first = 0; first < part.ins.size(); first += kPackedInputs) {
       const Range some =
           shifted({first, std::min(part.ins.size(), first + kPackedInputs)}, part.ins.begin);
@@ -168,14 +176,15 @@ class PackedWeights {
     std::memset(&zeros, 128, sizeof zeros);
     for (Index tap = 0; tap < conv_.taps(); ++tap) {
       const Segment segment{0, tap * tap_pitch(), ceil_div(part.ins.size(), multiplier_.channels)};
-      multiplier_.multiply({.a = &zeros,
-                            .b = packed,
-                            .c = offsets + tap * kPanelWidth,
-                            .rows = 1,
-                            .vectors = ceil_div(part.outs.size(), kernels_.lanes),
-                            .b_step = panels.width,
-                            .segments = &segment,
-                            .segment_count = 1});
+      multiplier_.multiply(
+          layout.read_by<Real>({.a = &zeros,
+                                .b = packed,
+                                .c = offsets + tap * kPanelWidth,
+                                .rows = 1,
+                                .vectors = ceil_div(part.outs.size(), kernels_.lanes),
+                                .b_step = 1,
+                                .segments = &segment,
+                                .segment_count = 1}));
     }
   }
 

@@ -6,6 +6,7 @@
 #include "cpu/conv/driver.h"
 #include "cpu/conv/live_taps.h"
 #include "cpu/conv/product/multiplier.h"
+#include "cpu/conv/product/panels.h"
 #include "cpu/conv/split_sums.h"
 #include "cpu/conv/staging/staging.h"
 
@@ -28,7 +29,7 @@ class DirectWeightGrad : public Driver<Real> {
         row_taps_(seen_.in_channels / conv.in_channels) {
     // The larger a part, the fewer times each tensor is staged.
     const double most_sums = cache_room(0.64) / conv.taps();
-    panels_ = Chunks(conv.out_channels, 256 / sizeof(Real), kernels.lanes);
+    panels_ = channel_sets(conv.out_channels, 256 / sizeof(Real), kernels.lanes);
     const Index ins = std::clamp<double>(
         std::min<double>(std::sqrt(most_sums), conv.taps() < 4 ? 256 : 64), 16, 256);
     ins_ = Chunks(conv.in_channels, std::min(round_up(ins, 64), ins * 3 / 2), kernels.lanes);
@@ -132,11 +133,11 @@ class DirectWeightGrad : public Driver<Real> {
         Region::input(conv, block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none)
             .fetch(kernels, buffers, kInput, ins, {workspace.at(inputs_, launch, worker), pitch_},
                    views_inputs_);
+    const Panels layout(kernels, width, block.output.cells());
+    const Staged<Real> staged{workspace.at(grads_, launch, worker), layout.width, false,
+                              layout.width, layout.apart};
     const Staged<Real> grads = Region::output(conv, conv.output, block)
-                                   .fetch(kernels, buffers, kOutput, outs,
-                                          {workspace.at(grads_, launch, worker), width, false,
-                                           width, block.output.cells() * width},
-                                          views_grads_);
+                                   .fetch(kernels, buffers, kOutput, outs, staged, views_grads_);
     const Index input_step = blocking.row_jump() * inputs.pitch;
     // Dot products take two outputs a word. A staged float is itself such a word, with a zero for
     // partner, so it serves for the last output of an odd stretch.
@@ -176,7 +177,8 @@ class DirectWeightGrad : public Driver<Real> {
              .segments = segments.data(),
              .segment_count = static_cast<Index>(segments.size()),
              .accumulate = true,
-             .lookahead = &lookahead});
+             .lookahead = &lookahead,
+             .b_panel = layout.count > 1 ? grads.slice_stride : 0});
       }
     });
   }

@@ -24,7 +24,7 @@ DILCONV_INLINE void lane_step(Vec<Real> (&sums)[Rows][Columns], const Real* cons
     for (int r = 0; r < Rows; ++r) {
       const Vec<Real> left = Columns == 1 ? load(a[r] + a_at) : in_register(load(a[r] + a_at));
       DILCONV_UNROLL
-      for (int j = 0; j < Columns; ++j) sums[r][j] = multiply_add(left, right[j], sums[r][j]);
+      for (int j = 0; j < Columns; ++j) accumulate(sums[r][j], left, right[j]);
     }
   } else {
     Vec<Real> left[Rows];
@@ -34,7 +34,7 @@ DILCONV_INLINE void lane_step(Vec<Real> (&sums)[Rows][Columns], const Real* cons
     for (int j = 0; j < Columns; ++j) {
       const Vec<Real> right = in_register(load(b + j * kLanes<Real>));
       DILCONV_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][j] = multiply_add(left[r], right, sums[r][j]);
+      for (int r = 0; r < Rows; ++r) accumulate(sums[r][j], left[r], right);
     }
   }
 }
@@ -63,7 +63,7 @@ void lane_tiles(const LaneProduct<Real>& product, Range rows, Index column) {
       for (int r = 0; r < Rows; ++r) c[r] = product.c + at + row[r].c;
       if (product.accumulate) add_tile(sums, c);
       if constexpr (Columns == 1) {
-        if (product.scaling) scale_tile<false>(sums, c, *product.scaling, at);
+        if (product.scaling) scale_tile(sums, c, *product.scaling, 0, at);
       }
       store_tile(sums, c);
     }

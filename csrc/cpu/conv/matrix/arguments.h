@@ -17,20 +17,15 @@ struct Offsets {
   }
 };
 
-// c[r * c_row + j] (+)= the sum over k < depth of a[r * a_row + k * a_step] * (b's column j at k).
-//
-// For multiply_matrices, `columns` is padded to whole vectors. They come in panels of one register
-// tile's width, `b_panel` apart, and within a panel k steps by `b_step`. For dot_matrices, columns
-// are `b_panel` apart, and k steps by 1 in both operands.
+// c[r * c_row + j] (+)= the sum over k < depth of a[r * a_row + k] * b[j * b_row + k].
 template <class Real>
-struct MatrixProduct {
+struct InnerProducts {
   const Real* a;
   const Real* b;
   Real* c;
   Index rows, columns, depth;
-  Index a_row, a_step, b_panel, b_step, c_row;
+  Index a_row, b_row, c_row;
   bool accumulate;
-  const TileScaling<Real>* scaling;  // may be null, and must be for dot_matrices
   Lookahead* lookahead;
 };
 

@@ -12,9 +12,9 @@ namespace dilconv::cpu::DILCONV_TARGET {
 constexpr int kDotRows = dot_rows(kProductVectors), kDotColumns = dot_columns(kProductVectors);
 
 template <int Rows, int Columns, class Real>
-void dot_tile(const MatrixProduct<Real>& product, Index row, Index column) {
+void dot_tile(const InnerProducts<Real>& product, Index row, Index column) {
   constexpr int kCount = kLanes<Real>;
-  const Index a_row = product.a_row, b_row = product.b_panel;
+  const Index a_row = product.a_row, b_row = product.b_row;
   const Real *a = product.a + row * a_row, *b = product.b + column * b_row;
   Lookahead::Due due = product.lookahead->due(Rows * Columns * product.depth / kCount);
   Vec<Real> sums[Rows][Columns] = {};
@@ -29,16 +29,16 @@ void dot_tile(const MatrixProduct<Real>& product, Index row, Index column) {
   }
   Lookahead::fetch(due);
   Real* c = product.c + row * product.c_row + column;
-  const bool accumulate = product.accumulate;
+  const bool adds = product.accumulate;
   DILCONV_UNROLL
   for (int i = 0; i < Rows; ++i, c += product.c_row) {
     DILCONV_UNROLL
-    for (int j = 0; j < Columns; ++j) c[j] = sum_lanes(sums[i][j]) + (accumulate ? c[j] : 0);
+    for (int j = 0; j < Columns; ++j) c[j] = sum_lanes(sums[i][j]) + (adds ? c[j] : 0);
   }
 }
 
 template <class Real, int... Tile>
-DILCONV_INLINE void dot_tiles(const MatrixProduct<Real>& product,
+DILCONV_INLINE void dot_tiles(const InnerProducts<Real>& product,
                               std::integer_sequence<int, Tile...>) {
   static constexpr std::array kTiles = {
       dot_tile<Tile / kDotColumns + 1, Tile % kDotColumns + 1, Real>...};
@@ -51,7 +51,7 @@ DILCONV_INLINE void dot_tiles(const MatrixProduct<Real>& product,
 }
 
 template <class Real>
-void dot_matrices(const MatrixProduct<Real>& product) {
+void dot_matrices(const InnerProducts<Real>& product) {
   dot_tiles(product, std::make_integer_sequence<int, kDotRows * kDotColumns>{});
 }
 

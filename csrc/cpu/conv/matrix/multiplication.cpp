@@ -280,21 +280,30 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
       const Index rows = form_.held_rows ? all_held.size() : some.size();
       const Index columns = form_.held_rows ? some.size() : all_held.size();
       Real* const corner = result.data + some.begin * (form_.held_rows ? 1 : result.pitch);
-      (form_.dots ? kernels.dot_matrices : kernels.multiply_matrices)(
+      const bool accumulate = result.accumulate || d > 0;
+      if (form_.dots) {
+        kernels.dot_matrices({a.data, b.data, corner, rows, columns, deep.size(), a.line_pitch,
+                              b.line_pitch, result.pitch, accumulate, &soon});
+        continue;
+      }
+      const Segment segment{0, 0, deep.size()};
+      kernels.plain.multiply(
           {.a = a.data,
            .b = b.data,
            .c = corner,
            .rows = rows,
-           .columns = form_.dots ? columns : round_up(columns, lanes_),
-           .depth = deep.size(),
+           .vectors = ceil_div(columns, lanes_),
            .a_row = a.line_pitch,
            .a_step = a.step,
-           .b_panel = b.line_pitch,
            .b_step = b.step,
            .c_row = result.pitch,
-           .accumulate = result.accumulate || d > 0,
+           .segments = &segment,
+           .segment_count = 1,
+           .accumulate = accumulate,
+           .lookahead = &soon,
            .scaling = result.scaling && deeper.empty() ? &*result.scaling : nullptr,
-           .lookahead = &soon});
+           .b_panel = b.line_pitch,
+           .by_strips = true});
       if (result.activation != Activation::none && deeper.empty()) {
         kernels.activate_rows(result.activation, result.slope, corner, rows, result.pitch, columns);
       }

@@ -16,7 +16,7 @@ DILCONV_INLINE void add_row_products(Vec<Real> (&sums)[ARows][BRows], const Real
   for (int i = 0; i < ARows; ++i) {
     const Vec<Real> left = in_register(load(a + i * a_row, count...));
     DILCONV_UNROLL
-    for (int j = 0; j < BRows; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
+    for (int j = 0; j < BRows; ++j) accumulate(sums[i][j], left, right[j]);
   }
 }
 

@@ -1,4 +1,4 @@
-// The product under the direct, narrow and Winograd algorithms, whose reduction is in segments.
+// The product under the direct, matrix and Winograd algorithms, whose reduction is in segments.
 //
 // A register tile is up to kProductRows rows by kProductVectors vectors: values of `a` are
 // broadcast against vectors of `b`. Rows of `b` and `c` are padded to whole vectors. A tile sums
@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/conv/product/tile_scaling_kernel.h"
+#include "cpu/simd/step_on.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
@@ -20,7 +21,10 @@ template <class Real>
 struct PlainArithmetic {
   using Word = Real;
   using Sum = Vec<Real>;
-  DILCONV_INLINE static Sum step(Sum sum, Sum a, Sum b) { return multiply_add(a, b, sum); }
+  DILCONV_INLINE static Sum step(Sum sum, Sum a, Sum b) {
+    accumulate(sum, a, b);
+    return sum;
+  }
 };
 
 template <class Arithmetic, int Rows, int Vectors, class Real>
@@ -57,63 +61,114 @@ DILCONV_INLINE void store_tile(Sum (&sums)[Rows][Vectors], Real* const (&c)[Rows
   }
 }
 
-// `depth` is that of all segments together.
-template <class Arithmetic, int Rows, int Vectors, class Real>
-void product_tiles(const Product<Real>& product, Range rows, Index column, Index depth) {
-  using Sum = typename Arithmetic::Sum;
-  const Index a_step = product.a_step, b_step = product.b_step;
-  for (Index row = rows.begin; row < rows.end; row += Rows) {
-    const Real* a[Rows];
-    Real* c[Rows];
+constexpr int kUnrolledSteps = 4;
+
+// Some tiles of one shape.
+struct TileRun {
+  Range rows;
+  Index column, b_offset;
+  Index panels;  // side by side, each as wide as the tile
+};
+
+// Hiding `first` has each use locate the rows anew, which is quicker than keeping them on the
+// stack.
+template <int Rows, class Value>
+DILCONV_INLINE void locate_rows(Value* (&rows)[Rows], Value* origin, Index first, Index pitch,
+                                const RowPair* pairs, Index RowPair::* offset) {
+  asm volatile("" : "+r"(first));
+  if (pairs) {
     DILCONV_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const RowPair pair =
-          product.row_pairs ? product.row_pairs[row + r] : RowPair{row + r, row + r};
-      a[r] = product.a + pair.a * product.a_row;
-      c[r] = product.c + pair.c * product.c_row + column;
-      DILCONV_UNROLL
-      for (int byte = 0; byte < Vectors * kVectorBytes; byte += kCacheLine) {
-        __builtin_prefetch(c[r] + byte / sizeof(Real), 1);
-      }
-    }
-    Sum sums[Rows][Vectors] = {};
-    Lookahead::Due due{};
-    if (product.lookahead) due = product.lookahead->due(Rows * Vectors * depth);
-    const Real* const b = product.b + column;
-    const Segment *segment = product.segments, *const end = segment + product.segment_count;
-    // A burst of fetches would stall on memory, so they take every step or one in 2, 4 and so on.
-    Index skips = 0;
-    while (skips < 7 && 2 * (skips + 1) * (due.end - due.next) <= depth) skips = 2 * skips + 1;
-    for (; segment != end && due.next != due.end; ++segment) {
-      Index a_at = segment->a, b_at = segment->b;
-      for (Index k = segment->depth; k > 0; --k, a_at += a_step, b_at += b_step) {
-        if ((k & skips) == 0 && due.next != due.end) Lookahead::fetch(*due.next++);
-        product_step<Arithmetic>(sums, a, a_at, b + b_at);
-      }
-    }
-    // Every tile sums in one order, so that a result's bits do not depend on its neighbours.
-    for (; segment != end; ++segment) {
-      Index a_at = segment->a, b_at = segment->b;
-      for (Index k = segment->depth; k > 0; --k, a_at += a_step, b_at += b_step) {
-        product_step<Arithmetic>(sums, a, a_at, b + b_at);
-      }
-    }
-    Lookahead::fetch(due);
-    const bool accumulate = product.accumulate;
-    const Real* const start = product.start ? product.start + column : nullptr;
-    if (accumulate || start) {
-      DILCONV_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Real* const before = accumulate ? c[r] : start;
-        DILCONV_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] += load_raw<Sum>(before + v * kLanes<Real>);
-      }
-    }
-    if constexpr (std::is_same_v<Arithmetic, PlainArithmetic<Real>>) {
-      if (product.scaling) scale_tile<false>(sums, c, *product.scaling, column);
-    }
-    store_tile(sums, c);
+    for (int r = 0; r < Rows; ++r) rows[r] = origin + pairs[first + r].*offset;
+  } else {
+    origin += first * pitch;
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) rows[r] = step_on(origin, pitch);
   }
+}
+
+// The addresses need not be valid.
+template <int Vectors, int Rows, class Real>
+DILCONV_INLINE void prefetch_tile(Real* const (&c)[Rows], std::uintptr_t distance) {
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const auto row = reinterpret_cast<std::uintptr_t>(c[r]) + distance;
+    DILCONV_UNROLL
+    for (int byte = 0; byte < Vectors * kVectorBytes; byte += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(row + byte));
+    }
+  }
+}
+
+// Every tile sums in one order, so that a result's bits do not depend on its neighbours.
+template <class Arithmetic, int Rows, int Vectors, class Real>
+DILCONV_INLINE void add_segment(typename Arithmetic::Sum (&sums)[Rows][Vectors],
+                                const Real* const (&a)[Rows], const Real* b, Segment segment,
+                                Index a_step, Index b_step, Lookahead::Paced& paced) {
+  b += segment.b;
+  for (Index left = segment.depth / std::size_t{kUnrolledSteps}; left > 0; --left) {
+    paced.fetch();
+    DILCONV_UNROLL
+    for (int i = 0; i < kUnrolledSteps; ++i) {
+      product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step));
+    }
+  }
+  if (segment.depth % std::size_t{kUnrolledSteps} == 0) return;
+  paced.fetch();
+  for (Index left = segment.depth % std::size_t{kUnrolledSteps}; left > 0; --left) {
+    product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step));
+  }
+}
+
+template <class Arithmetic, int Rows, int Vectors, class Real>
+DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index column,
+                                 const Real* b, std::uintptr_t ahead, Lookahead::Paced& paced) {
+  using Sum = typename Arithmetic::Sum;
+  Real* c[Rows];
+  locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
+  prefetch_tile<Vectors>(c, ahead);
+  paced.start_round();
+  const Real* a[Rows];
+  locate_rows(a, product.a, row, product.a_row, product.row_pairs, &RowPair::a);
+  Sum sums[Rows][Vectors] = {};
+  for (Index s = 0; s < product.segment_count; ++s) {
+    add_segment<Arithmetic>(sums, a, b, product.segments[s], product.a_step, product.b_step, paced);
+  }
+  locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
+  if (product.accumulate) {
+    add_tile(sums, c);
+  } else if (std::is_integral_v<typename Arithmetic::Word> && product.start) {
+    DILCONV_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const auto start = load_raw<Sum>(product.start + column + v * kLanes<Real>);
+      DILCONV_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v] += start;
+    }
+  }
+  if constexpr (std::is_same_v<Arithmetic, PlainArithmetic<Real>>) {
+    if (const TileScaling<Real>* const scaling = product.scaling) {
+      scale_tile(sums, c, *scaling, row, column);
+      if (scaling->adds_side && ahead != 0)
+        prefetch_tile<Vectors>(c, ahead + scaling->side_distance);
+    }
+  }
+  store_tile(sums, c);
+}
+
+template <class Arithmetic, int Rows, int Vectors, class Real>
+void product_tiles(const Product<Real>& product, const TileRun& run, Lookahead::Paced& shared) {
+  constexpr Index kWidth = Vectors * kLanes<Real>;
+  const Index b_panel = product.b_panel != 0 ? product.b_panel : kWidth;
+  const Index end = run.column + run.panels * kWidth;
+  // Strips fetch the tile below, since they may write a tensor as fast as memory takes it.
+  const std::uintptr_t ahead = product.by_strips ? Rows * product.c_row * sizeof(Real) : 0;
+  Lookahead::Paced paced = shared;  // A copy can stay in registers.
+  for (Index row = run.rows.begin; row < run.rows.end; row += Rows) {
+    const Real* b = product.b + run.b_offset;
+    for (Index column = run.column; column < end; column += kWidth, b += b_panel) {
+      product_tile<Arithmetic, Rows, Vectors>(product, row, column, b, ahead, paced);
+    }
+  }
+  shared = paced;
 }
 
 // Cuts `count` into the fewest tiles of at most `most`, as evenly as possible: the first `larger`
@@ -136,22 +191,53 @@ DILCONV_INLINE void multiply_tiles(const Product<Real>& product,
       product_tiles<Arithmetic,
                     std::min(Tile / kProductVectors + 1, tile_rows(Tile % kProductVectors + 1)),
                     Tile % kProductVectors + 1, Real>...};
-  const EvenTiles vectors(product.vectors, kProductVectors);
-  Index depth = 0;
-  for (Index s = 0; s < product.segment_count; ++s) depth += product.segments[s].depth;
-  for (Index v = 0; v < product.vectors; v += vectors.size_at(v)) {
-    const EvenTiles rows(product.rows, tile_rows(vectors.size_at(v)));
-    const Index tile = (rows.size - 1) * kProductVectors + vectors.size_at(v) - 1;
-    const Index column = v * kLanes<Real>;
-    if (rows.larger > 0) kTiles[tile + kProductVectors](product, {0, rows.larger}, column, depth);
-    if (rows.larger < product.rows) {
-      kTiles[tile](product, {rows.larger, product.rows}, column, depth);
+  Index depth = 0, slots = 0;
+  for (Index s = 0; s < product.segment_count; ++s) {
+    depth += product.segments[s].depth;
+    slots += (product.segments[s].depth + kUnrolledSteps - 1) / kUnrolledSteps;
+  }
+  const auto multiply_panels = [&](Range some, Index first, Index vectors, Index panels) {
+    const Index rows = some.size(), column = first * kLanes<Real>;
+    const Index tall = ceil_div(rows, kTallRows), usual = ceil_div(rows, kProductRows);
+    const Index tiles = (vectors == 1 ? tall : usual) * panels;
+    Lookahead::Paced paced(product.lookahead, rows * vectors * panels * depth, tiles,
+                           tiles * slots);
+    const Index b_offset =
+        product.b_panel != 0 ? first / kProductVectors * product.b_panel : column;
+    const EvenTiles even =
+        vectors == 1 ? EvenTiles(rows, kTallRows) : EvenTiles(rows, kProductRows);
+    const Index tile = (even.size - 1) * kProductVectors + vectors - 1;
+    const Index middle = some.begin + even.larger;
+    if (middle > some.begin) {
+      kTiles[tile + kProductVectors](product, {{some.begin, middle}, column, b_offset, panels},
+                                     paced);
     }
+    if (middle < some.end) {
+      kTiles[tile](product, {{middle, some.end}, column, b_offset, panels}, paced);
+    }
+  };
+  const Index whole = product.vectors / kProductVectors, rest = product.vectors % kProductVectors;
+  if (product.by_strips) {
+    // A narrower last panel takes the rows while they are still in the nearest cache.
+    const Index most = whole > 0 && rest > 0 ? 4 * kProductRows : product.rows;
+    for (Index row = 0, count; row < product.rows; row += count) {
+      count = product.rows - row < most + kProductRows ? product.rows - row : most;
+      if (whole > 0) multiply_panels({row, row + count}, 0, kProductVectors, whole);
+      if (rest > 0) multiply_panels({row, row + count}, whole * kProductVectors, rest, 1);
+    }
+    return;
+  }
+  const EvenTiles even(product.vectors, kProductVectors);
+  for (Index v = 0, count; v < product.vectors; v += count) {
+    count = product.b_panel != 0 ? std::min<Index>(kProductVectors, product.vectors - v)
+                                 : even.size_at(v);
+    multiply_panels({0, product.rows}, v, count, 1);
   }
 }
 
 template <class Arithmetic, class Real>
 void multiply(const Product<Real>& product) {
+  if (product.rows <= 0) return;
   multiply_tiles<Arithmetic>(product,
                              std::make_integer_sequence<int, kTallRows * kProductVectors>{});
 }

@@ -7,16 +7,29 @@ namespace dilconv::cpu::DILCONV_TARGET {
 
 enum class TileStep { scale, bias };
 
+template <TileStep Step, class V>
+DILCONV_INLINE void apply(V& sum, V value) {
+  sum = Step == TileStep::scale ? sum * value : sum + value;
+}
+
 // Multiplies by, or adds, one value per channel.
-template <TileStep Step, bool PerRow, int Rows, int Vectors, class Real>
-DILCONV_INLINE void apply_per_channel(Vec<Real> (&sums)[Rows][Vectors], const Real* values) {
-  DILCONV_UNROLL
-  for (int r = 0; r < Rows; ++r) {
+template <TileStep Step, int Rows, int Vectors, class Real>
+DILCONV_INLINE void apply_per_channel(Vec<Real> (&sums)[Rows][Vectors], const Real* values,
+                                      bool per_row) {
+  if (per_row) {
     DILCONV_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const Vec<Real> value = PerRow ? splat(values[r]) : load(values + v * kLanes<Real>);
-      sums[r][v] = Step == TileStep::scale ? sums[r][v] * value : sums[r][v] + value;
+    for (int r = 0; r < Rows; ++r) {
+      const Vec<Real> value = splat(values[r]);
+      DILCONV_UNROLL
+      for (int v = 0; v < Vectors; ++v) apply<Step>(sums[r][v], value);
     }
+    return;
+  }
+  DILCONV_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    const Vec<Real> value = load(values + v * kLanes<Real>);
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) apply<Step>(sums[r][v], value);
   }
 }
 
@@ -35,14 +48,15 @@ DILCONV_INLINE void add_side(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[
   }
 }
 
-// `channel` is the tile's first, counted from the product's.
-template <bool PerRow, int Rows, int Vectors, class Real>
+// `row` and `column` are the tile's first, counted from the product's.
+template <int Rows, int Vectors, class Real>
 DILCONV_INLINE void scale_tile(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[Rows],
-                               const TileScaling<Real>& step, Index channel) {
+                               const TileScaling<Real>& step, Index row, Index column) {
   const Scaling<Real>& scaling = step.scaling;
-  channel += step.first_channel;
+  const bool per_row = step.channel_per_row;
+  const Index channel = step.first_channel + (per_row ? row : column);
   if (scaling.scales) {
-    apply_per_channel<TileStep::scale, PerRow>(sums, scaling.scales + channel);
+    apply_per_channel<TileStep::scale>(sums, scaling.scales + channel, per_row);
   } else if (scaling.scale != 1) {
     const Vec<Real> scale = splat(scaling.scale);
     DILCONV_UNROLL
@@ -52,7 +66,7 @@ DILCONV_INLINE void scale_tile(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c
     }
   }
   if (step.adds_side && !scaling.side_last) add_side(sums, c, step);
-  if (scaling.bias) apply_per_channel<TileStep::bias, PerRow>(sums, scaling.bias + channel);
+  if (scaling.bias) apply_per_channel<TileStep::bias>(sums, scaling.bias + channel, per_row);
   if (step.clamps) {
     DILCONV_UNROLL
     for (int r = 0; r < Rows; ++r) {

@@ -6,7 +6,6 @@
 #include "cpu/conv/grouped/regroup_kernel.h"
 #include "cpu/conv/matrix/dot_kernel.h"
 #include "cpu/conv/matrix/gather_kernel.h"
-#include "cpu/conv/matrix/matrix_product_kernel.h"
 #include "cpu/conv/narrow/row_products_kernel.h"
 #include "cpu/conv/product/packed_words_kernel.h"
 #include "cpu/conv/staging/copy_kernel.h"
@@ -53,7 +52,6 @@ Kernels<Real> make_table() {
   table.row_tile = kRowTile;
   table.plain.multiply = multiply<PlainArithmetic<Real>, Real>;
   table.row_products = row_products<Real>;
-  table.multiply_matrices = multiply_matrices<Real>;
   table.dot_matrices = dot_matrices<Real>;
   table.gather = gather_matrix<Real>;
   table.scatter_add = scatter_add<Real>;

@@ -34,7 +34,8 @@ Steps cell_steps(const Box& box, Index pitch) {
 class TileTransform {
  public:
   TileTransform(const Kernels<float>& kernels, const Factors& factors, Transform kind,
-                const Steps& axis_steps, Index point, Index channels, float* scratch, Index ahead) {
+                const Steps& axis_steps, Index point, Index channels, float* scratch, Index ahead,
+                const Panels& target = {}) {
     const Index vectors = ceil_div(channels, kernels.lanes);
     const bool leaves = kind >= kToWeight;
     const auto length = [&](const Factor& factor) {
@@ -62,6 +63,7 @@ class TileTransform {
       extents[f] = leaves ? length(factor) : factor.points();
     }
     passes_[leaves ? 0 : count_ - 1].ahead = ahead;
+    passes_[count_ - 1].target_panel = target.count > 1 ? target.apart : 0;
   }
 
   bool operator()(const float* source, float* target) {
@@ -116,7 +118,7 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
       frozen(schedule.frozen),
       points(tile.points()),
       ins(conv.in_channels, schedule.slab_depth, kernels.lanes),
-      panels(conv.out_channels, schedule.panel_width, kernels.lanes),
+      panels(channel_sets(conv.out_channels, schedule.panel_width, kernels.lanes)),
       tile_count(tile.count(conv)),
       live_share(tile.live_share(conv)),
       input_pitch(ins.width > 64 ? spread_pitch<float>(ins.width) : ins.width),
@@ -147,6 +149,7 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
   input_point = spread_pitch<float>(capacity * input_pitch);
   output_point = spread_pitch<float>(capacity * panels.width);
   weight_point = spread_pitch<float>(ins[0].size() * panels.width);
+  b_layout = {kernels, panels.width, conv.pass == Pass::forward ? ins[0].size() : capacity};
   const Index parts =
       ceil_div(4 * workers, panels.count * std::min(ins.count, schedule.stage_chunks));
   slab_parts_ = Chunks(ins[0].size(), ceil_div(ins[0].size(), parts), kernels.lanes);
@@ -199,11 +202,11 @@ void Domain::transform_grads(const Worker& worker, const Batch& tiles, const Til
       .load(kernels, worker.buffers[kOutput], output_channels(group, panel), staged);
   TileTransform transform(kernels, factors_, kFromOutput,
                           cell_steps(tiled.block.output, staged.pitch), output_point,
-                          panels[panel].size(), at(scratch_, worker), panels.width);
+                          panels[panel].size(), at(scratch_, worker), b_layout.width, b_layout);
   const Index work = transform_work(panels[panel].size());
   tiles.for_each_tile(tiled, [&](Index, Index cell, Index row) {
     Lookahead::fetch(worker.later.due(work));
-    transform(staged.data + cell * staged.pitch, outputs + row * panels.width);
+    transform(staged.data + cell * staged.pitch, outputs + row * b_layout.width);
   });
 }
 
@@ -248,17 +251,19 @@ void Domain::transform_weights(const Worker& worker, const WeightPart& part, flo
   }
   TileTransform transform(kernels, factors_, kFromWeight, tap_steps(tile, panels.width),
                           weight_point, panels[part.panel].size(), at(scratch_, worker),
-                          panels.width);
+                          b_layout.width, b_layout);
   WeightPart some = part;
   for (Index first = part.inputs.begin; first < part.inputs.end; first += kStagedInputs) {
     some.inputs = {first, std::min(part.inputs.end, first + kStagedInputs)};
     staged_weights(some, staged).load(kernels, conv, worker.buffers[kWeight]);
     if (frozen) flush_subnormals(staged, some.inputs.size() * channel_taps_size());
     for (Index c = 0; c < some.inputs.size(); ++c) {
-      float* const row = weights + (first + c) * panels.width;
+      float* const row = weights + (first + c) * b_layout.width;
       transform(staged + c * channel_taps_size(), row);
       for (Index p = 0; frozen && p < points; ++p) {
-        flush_subnormals(row + p * weight_point, panels[part.panel].size());
+        for (Index i = 0; i < b_layout.count; ++i) {
+          flush_subnormals(row + p * weight_point + i * b_layout.apart, b_layout.width);
+        }
       }
     }
   }
@@ -318,10 +323,13 @@ void Domain::multiply(const Worker& worker, Product<float> product, Index depth,
                       const Operands& next) const {
   Lookahead lookahead(workspace.at(operands_, worker.launch, worker.index));
   const Index work = product.rows * product.vectors * depth;
-  lookahead.add(next.b, next.b_floats * sizeof(float));
+  lookahead.add(next.b, next.b_rows * b_layout.width * sizeof(float),
+                next.b_rows > 0 ? b_layout.count : 0, b_layout.apart * sizeof(float));
   lookahead.add(next.a, next.a_floats * sizeof(float));
   lookahead.add(worker.later.due(work));
   lookahead.spread_over(work);
+  product.b_step = 1;
+  product = b_layout.read_by(product);
   Segment segment{};
   product.segments = &segment;
   product.segment_count = 1;
@@ -365,7 +373,7 @@ double Domain::shared_byte_cycles(double footprint) const {
 
 double packed_bytes(const Conv& conv, const Tile& tile, int lanes) {
   const Chunks ins(conv.in_channels, kSlabDepth, lanes);
-  const Chunks panels(conv.out_channels, kPanelWidth, lanes);
+  const Chunks panels = channel_sets(conv.out_channels, kPanelWidth, lanes);
   return 4.0 * conv.groups * panels.count * ins.count * tile.pieces() * tile.points() *
          spread_pitch<float>(ins[0].size() * panels.width);
 }

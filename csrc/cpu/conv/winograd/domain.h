@@ -5,10 +5,12 @@
 //   inputs   [slab][point][row][channel]
 //   outputs  [point][row][channel]            for one panel
 //   weights  [point][input][output]           for one slab and one panel
-// so that each point is one matrix product.
+// so that each point is one matrix product. What it takes vectors of, the weights or a weight
+// gradient's outputs, lies in the narrower Panels of a register tile.
 #pragma once
 
 #include "cpu/conv/driver.h"
+#include "cpu/conv/product/panels.h"
 #include "cpu/conv/staging/staging.h"
 #include "cpu/conv/winograd/batch.h"
 
@@ -114,10 +116,11 @@ struct Domain : Driver<float> {
                          bool stores) const;
   void store_weight_grad(const Buffers&, const WeightPart&, float* taps) const;
 
-  // One point's product, `depth` deep. Meanwhile it fetches the operands of the `next` one.
+  // One point's product, `depth` deep, whose `b` lies as `b_layout`. Meanwhile it fetches the
+  // operands of the `next` one.
   struct Operands {
     const float *a, *b;
-    Index a_floats, b_floats;
+    Index a_floats, b_rows;
   };
   void multiply(const Worker&, Product<float> product, Index depth, const Operands& next) const;
 
@@ -152,6 +155,7 @@ struct Domain : Driver<float> {
   Index batches, blocks_per_batch, capacity;  // capacity: the most rows in a batch
   Index input_pitch;
   Index input_point, output_point, weight_point;  // from one point to the next
+  Panels b_layout;
 
  private:
   StagedWeights<float> staged_weights(const WeightPart&, float* staged) const;

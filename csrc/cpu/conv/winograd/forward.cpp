@@ -48,7 +48,6 @@ struct Forward : Domain {
               .vectors = vectors(panel),
               .a_row = input_pitch,
               .a_step = 1,
-              .b_step = panels.width,
               .c_row = panels.width,
               .accumulate = slab > 0},
              slab_channels(slab).size(), next);
@@ -68,12 +67,12 @@ struct Forward : Domain {
     const Index input_floats = far_inputs ? tiles.rows * input_pitch : 0;
     for (Index slab = 0; slab < slabs(); ++slab) {
       const float* weights = slab_weights(slab);
-      const Index weight_floats = slab_channels(slab).size() * panels.width;
+      const Index weight_rows = slab_channels(slab).size();
       for (Index p = 0; p < points; ++p, inputs += input_point, weights += weight_point) {
         const Range rows = tiles.rows_at(p);
         if (slab == 0) zero_other_rows(tiles, rows, outputs + p * output_point);
         multiply_rows(worker, rows, panel, slab, inputs, weights, outputs + p * output_point,
-                      {inputs + input_point, weights + weight_point, input_floats, weight_floats});
+                      {inputs + input_point, weights + weight_point, input_floats, weight_rows});
       }
     }
     bool finite = true;
@@ -308,7 +307,7 @@ struct ByPoints : Forward {
       return Operands{
           workspace.at(inputs, launch) + slab * slab_size() + point * input_point,
           first_weights + panel * panel_weights + slab * weights_size() + point * weight_point, 0,
-          slab_channels(some.begin + slab).size() * panels.width};
+          slab_channels(some.begin + slab).size()};
     };
     share_out(buffers, launch, tasks, [&](Index task, const Worker& worker) {
       const Index point = task / panels.count / splits, panel = task % panels.count;
@@ -356,13 +355,13 @@ Candidate plan(const Conv& conv, const Settings& settings, const Schedule& sched
   const auto pass = std::make_shared<const Pass>(conv, settings, schedule);
   Candidate candidate{pass->cycles, pass->workspace.bytes(), std::bind_front(&Pass::run, pass)};
   if (!schedule.frozen) return candidate;
-  candidate.packing = {conv.groups * pass->group_weights_size() * sizeof(float),
-                       "winograd " + pass->tile.name() + " " + std::to_string(pass->ins.width) +
-                           "x" + std::to_string(pass->panels.width),
-                       [pass](const Buffers& buffers, const Launch& launch) {
-                         pass->transform_all_weights(buffers, launch,
-                                                     static_cast<float*>(buffers[kPackedWeight]));
-                       }};
+  candidate.packing = {
+      conv.groups * pass->group_weights_size() * sizeof(float),
+      "winograd " + pass->tile.name() + " " + std::to_string(pass->ins.width) + "x" +
+          std::to_string(pass->panels.width) + "/" + std::to_string(pass->b_layout.width),
+      [pass](const Buffers& buffers, const Launch& launch) {
+        pass->transform_all_weights(buffers, launch, static_cast<float*>(buffers[kPackedWeight]));
+      }};
   return candidate;
 }
 

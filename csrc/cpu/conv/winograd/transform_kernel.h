@@ -5,6 +5,7 @@
 // keeps F(2,2) and F(2,3) exactly causal.
 #pragma once
 
+#include "cpu/conv/product/product_kernel.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/step_on.h"
 
@@ -83,9 +84,14 @@ DILCONV_INLINE bool transform_lines(const LineTransform& lines,
   constexpr Index kVectorsInLine = 64 / kVectorBytes;
   const Index source_step = lines.source_step, target_step = lines.target_step;
   const Index vectors = lines.vectors, ahead = lines.ahead;
+  constexpr bool kToPanels = Kind == winograd::kFromWeight || Kind == winograd::kFromOutput;
+  const Index panel_skip = kToPanels && lines.target_panel != 0
+                               ? lines.target_panel - kProductVectors * kLanes<float>
+                               : 0;
   // From the end of one line's vectors to the next line.
   const Index source_skip = lines.source_strides[1] - vectors * kLanes<float>;
-  const Index target_skip = lines.target_strides[1] - vectors * kLanes<float>;
+  const Index target_skip =
+      lines.target_strides[1] - vectors * kLanes<float> - vectors / kProductVectors * panel_skip;
   Floats probe{};
   for (Index i = 0; i < lines.lines[0]; ++i) {
     const float* source = lines.source + i * lines.source_strides[0];
@@ -119,6 +125,7 @@ DILCONV_INLINE bool transform_lines(const LineTransform& lines,
         float* to = target;
         (store(step_on(to, target_step), result[Result]), ...);
         source += kLanes<float>, target += kLanes<float>;
+        if (kToPanels && ((vectors - v) & (kProductVectors - 1)) == 0) target += panel_skip;
       } while (--v >= 0);
     }
   }

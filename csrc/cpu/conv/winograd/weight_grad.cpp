@@ -24,13 +24,12 @@ struct WeightGrad : Domain {
     if (channels.empty()) return;
     multiply(worker,
              {.a = own.a + rows.begin * input_pitch + channels.begin,
-              .b = own.b + rows.begin * panels.width,
+              .b = own.b + rows.begin * b_layout.width,
               .c = sums + channels.begin * panels.width,
               .rows = channels.size(),
               .vectors = vectors(panel),
               .a_row = 1,
               .a_step = input_pitch,
-              .b_step = panels.width,
               .c_row = panels.width,
               .accumulate = accumulate},
              rows.size(), next);
@@ -39,7 +38,7 @@ struct WeightGrad : Domain {
   Operands operands(const Batch& tiles, const float* slab_inputs, const float* panel_grads,
                     Index point) const {
     return {slab_inputs + point * input_point, panel_grads + point * output_point,
-            tiles.rows * input_pitch, tiles.rows * panels.width};
+            tiles.rows * input_pitch, tiles.rows};
   }
 
   void multiply_piece(const Worker& worker, const Batch& tiles, Index panel, Index slab,
@@ -292,7 +291,7 @@ struct ByPoints : WeightGrad {
           const Operands own = operands_of(task);
           Operands next = operands_of(task + 1);
           if (next.a == own.a) next.a_floats = 0;
-          if (next.b == own.b) next.b_floats = 0;
+          if (next.b == own.b) next.b_rows = 0;
           multiply_point(worker, tiles.rows_at(point), piece / slabs(), channels, own,
                          at(sums, worker) + piece * weights_size() + point * weight_point,
                          accumulate, next);
