@@ -2,6 +2,8 @@
 // type that sums are kept in. Kernels never allocate, throw or choose.
 #pragma once
 
+#include <span>
+
 #include "core/conv_problem.h"
 #include "core/plan.h"
 #include "cpu/runtime/lookahead.h"
@@ -70,6 +72,8 @@ struct Product {
   // Whether a strip of rows meets all of `b` before the next starts, so that `a` and `c` are gone
   // through once, along their rows. Otherwise a panel of `b` meets all rows.
   bool by_strips = false;
+  // Only for Kernels::plain: so many lanes of a row's last vector lie past the end of `c`.
+  Index missing_lanes = 0;
 };
 
 constexpr int kProductRows = 6;
@@ -139,21 +143,27 @@ struct DepthwiseTile {
 // How a tile's outputs lie: side by side, or along one sub-grid for a row of that many taps.
 enum DepthwiseForm { kNeighbours, kSliding3, kSliding5, kSliding7, kDepthwiseForms };
 
-// One row of outputs. Pointers are at the first live outer tap.
+// One output position of an outer axis: its offsets, the input's and the weight's at its first
+// live tap.
+struct DepthwiseLine {
+  Index input, output, weight, taps;
+};
+
+// The rows of a block: each sample's, at each pair of lines.
 template <class Real>
-struct DepthwiseRow {
+struct DepthwiseRows {
   const Real* input;
   Real* weight;
   Real* output;
-  Index outer_taps[2];
+  Index samples, input_sample, output_sample;
+  std::span<const DepthwiseLine> lines[2];
   Index input_step[kAxes], weight_step[kAxes];  // per tap
   Index input_cell, output_cell;                // between a tile's outputs
-  Index next_input, next_output;  // to the next row, which is fetched unless that output is 0
+  bool fetches_next_row;
   // At least a vector of adjacent channels. The last vector overlaps the one before it.
   Range channels;
   Index weight_vector;
-  const DepthwiseTile* tiles;
-  Index tile_count;
+  std::span<const DepthwiseTile> tiles;
   const Range* live_slots;  // per tap along the row
   // With neither, sums are stored as they are. With both, the Finish adds only its activation.
   const TileScaling<Real>* scaling;
@@ -239,7 +249,7 @@ struct Kernels {
   void (*multiply_lanes)(const LaneProduct<Real>&) = nullptr;
   void (*regroup)(const Regrouping<Real>&) = nullptr;
   // By whether it is the weight gradient's, then by form.
-  void (*depthwise[2][kDepthwiseForms])(const DepthwiseRow<Real>&) = {};
+  void (*depthwise[2][kDepthwiseForms])(const DepthwiseRows<Real>&) = {};
   // By kind, number of points and length outside the Winograd domain. float only.
   TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
                             [winograd::kMostPoints + 1] = {};

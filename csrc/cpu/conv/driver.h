@@ -40,12 +40,14 @@ struct Driver {
   Lookahead new_lookahead(const Launch& launch, int worker) const {
     return Lookahead(workspace.at(lookahead_storage, launch, worker));
   }
-  // A task's set of channels and its block, in the order that follows the output's memory. Past
-  // the last task, the block is past the last too.
-  std::pair<Index, Index> split(Index task, Index sets) const {
+  // A task's set of channels and its block, in the order that follows the output's memory, unless
+  // the sets' weights are too large to take turns in the cache. Past the last task, the block is
+  // past the last too.
+  std::pair<Index, Index> split(Index task, Index sets, double weight_bytes = 0) const {
     const Index blocks = blocking.count();
     if (task == sets * blocks) return {0, blocks};
-    if (is_planar(conv.output)) return {task / blocks, task % blocks};
+    if (is_planar(conv.output) || is_far(conv.caches, weight_bytes))
+      return {task / blocks, task % blocks};
     return {task % sets, task / sets};
   }
 

@@ -22,4 +22,11 @@ inline bool is_far(const Caches& caches, double bytes) {
   return bytes > 0.285 * core_cache_bytes(caches);
 }
 
+// The same for memory that is read once, as fast as it comes. A level 3 cache that is quick enough
+// for blocks to spill into keeps up with that unaided.
+inline bool is_past_near_caches(const Caches& caches, double bytes) {
+  const bool spills = core_cache_bytes(caches) > caches.level2;
+  return spills ? bytes > shared_cache_bytes(caches) : is_far(caches, bytes);
+}
+
 }  // namespace dilconv::cpu

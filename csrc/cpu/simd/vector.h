@@ -131,11 +131,13 @@ DILCONV_INLINE V multiply_add(V a, V b, V c) {
 template <class V>
 DILCONV_INLINE void accumulate(V& sum, V a, V b) {
 #if defined(DILCONV_AVX512) || defined(DILCONV_AVX2)
+  V value = sum;  // As an operand, an array's element would keep the array in memory.
   if constexpr (sizeof(LaneOf<V>) == 4) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
   } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
   }
+  sum = value;
 #else
   sum = multiply_add(a, b, sum);
 #endif

@@ -1,9 +1,8 @@
 // Depthwise convolution: one input and one output channel per group, with vectors across groups.
 //
 // Weights are staged as [vector of channels][tap]. Tensors that already hold such vectors are used
-// in place; others are staged as [vector][cell]. A task takes one vector of a channels-first
-// tensor, which staging transposes, and several of a channels-last one, whose cells are then whole
-// stretches of memory.
+// in place; others are staged as [vector][cell]. A task takes several vectors where maps are
+// small, or where that makes a channels-last tensor's cells whole stretches of memory.
 #include "cpu/conv/depthwise/rows.h"
 #include "cpu/conv/driver.h"
 #include "cpu/conv/output_classes.h"
@@ -27,6 +26,9 @@ class Depthwise : public Driver<Real> {
 
   Depthwise(const Conv& problem, const Settings& settings, Index channels, bool in_place)
       : Base(problem, settings), in_place_(in_place) {
+    const double cells = conv.outputs() + 1.0 * conv.batch * conv.input_cells();
+    fetches_rows_ =
+        in_place && is_past_near_caches(conv.caches, cells * conv.groups * sizeof(Real));
     chunks_ = Chunks(conv.groups, channels, kernels.lanes);
     const Index width = chunks_.width;
     const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
@@ -70,9 +72,9 @@ class Depthwise : public Driver<Real> {
         copy_cycles(kernels, conv, conv.input, unpadded_traffic(conv, blocking), most, false) +
         copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), most, false);
     const double work =
-        chunks_.count *
-        (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
-         (in_place ? kInPlaceShare : 1) * copying + blocking.count() * kBlockCycles);
+        chunks_.count * (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
+                         (in_place ? kInPlaceShare : 1) * copying +
+                         blocking.count() * (in_place ? 1.5 : 3) * kBlockCycles);
     const int workers = workspace.workers();
     if (conv.pass == Pass::forward) {
       this->packed.reserve(chunks_.count * conv.taps() * width, settings, workspace,
@@ -114,13 +116,18 @@ class Depthwise : public Driver<Real> {
       if (block.empty()) return;
       Real* const weights = packed_weights(buffers, launch, channels);
       Lookahead lookahead = this->new_lookahead(launch, worker);
-      if (in_place_) return sweep(buffers, launch, worker, block, channels, weights, lookahead);
+      if (in_place_) {
+        sweep(buffers, launch, worker, block, channels, weights, lookahead);
+        return;
+      }
       const OutputWriter<Real> writer(kernels, conv, buffers, block,
                                       workspace.at(spare_, launch, worker));
       writer.anticipate(lookahead, channels);
       anticipate_block(lookahead, conv, buffers, blocking, next_index, chunks_[next_chunk]);
-      sweep(buffers, launch, worker, block, channels, weights, lookahead);
-      writer.write(channels, staged(outputs_, output_slice_, launch, worker));
+      const Staged<Real> sums = staged(outputs_, output_slice_, launch, worker);
+      sweep(buffers, launch, worker, block, channels, weights, lookahead)
+          ? writer.write_scaled(channels, sums)
+          : writer.write(channels, sums);
     });
   }
 
@@ -168,78 +175,74 @@ class Depthwise : public Driver<Real> {
   }
 
   // Runs a row kernel over all the block's rows, having staged its inputs if they need it.
-  void sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
+  // Returns whether the sums are scaled.
+  bool sweep(const Buffers& buffers, const Launch& launch, int worker, const Block& block,
              Range channels, Real* weights, Lookahead& lookahead) const {
     const Index lanes = kernels.lanes;
     const Block unpadded = without_padding(conv, block);
     const Placement input{block.input, unpadded.input, in_place_ ? &conv.input : nullptr, lanes};
     const Placement output{block.output, block.output, in_place_ ? &conv.output : nullptr, lanes};
     const std::vector<DepthwiseTile> tiles = depthwise_tiles(conv, block, form_, input, output);
-    const std::vector<Line> lines[] = {depthwise_lines(conv, block, 0, input, output),
-                                       depthwise_lines(conv, block, 1, input, output)};
     std::vector<Range> live_slots;
     for (Index t = 0; form_ == kNeighbours && t < conv.axes[2].taps; ++t) {
       live_slots.push_back(block.live_slots(2, conv.axes[2], t));
     }
     const Finish<Real> finish = finish_of<Real>(conv, buffers);
     const Index apart = form_ == kNeighbours ? 1 : block.tap_slots(2);
-    DepthwiseRow<Real> row{};
+    DepthwiseRows<Real> row{};
     for (Index a = kAxes - 1, step = lanes; a >= 0; step *= conv.axes[a--].taps) {
       row.input_step[a] = input.step(a, block.tap_slots(a));
       row.weight_step[a] = step;
     }
+    const std::vector<DepthwiseLine> lines[] = {
+        depthwise_lines(conv, block, 0, row.weight_step[0], input, output),
+        depthwise_lines(conv, block, 1, row.weight_step[1], input, output)};
+    row.lines[0] = lines[0], row.lines[1] = lines[1];
+    row.samples = block.output.batch.size();
+    row.input_sample = input.sample(1) - input.sample(0);
+    row.output_sample = output.sample(1) - output.sample(0);
+    row.fetches_next_row = fetches_rows_;
     row.input_cell = input.step(2, apart * block.jumps[2]);
     row.output_cell = output.step(2, apart);
     row.channels = in_place_ ? channels : Range{0, lanes};
     row.weight_vector = conv.taps() * lanes;
-    row.tiles = tiles.data();
-    row.tile_count = tiles.size();
+    row.tiles = tiles;
     row.live_slots = live_slots.data();
-    // An activation is applied in the tensor, so no vector may overlap another.
-    const bool activates = finish.activation != Activation::none;
     std::optional<TileScaling<Real>> scaling;
     if (in_place_ && has_epilogue(conv, buffers)) {
-      if (!activates || channels.size() % lanes == 0) scaling = tile_scaling<Real>(conv, buffers);
-      row.scaling = scaling ? &*scaling : nullptr;
-      row.finish = activates || !scaling ? &finish : nullptr;
+      scaling = tile_scaling<Real>(conv, buffers, channels.size(), lanes);
+      row.finish = finish.activation != Activation::none || !scaling ? &finish : nullptr;
+    } else if (!in_place_ && conv.pass == Pass::forward && channels.size() % lanes == 0) {
+      scaling = staged_scaling<Real>(conv, buffers);
     }
-    row.lookahead = lookahead.size() > 0 ? &lookahead : nullptr;
-    // The row kernels count their work in cells.
-    lookahead.spread_over(block.output.cells() * ceil_div(channels.size(), lanes));
+    row.scaling = scaling ? &*scaling : nullptr;
+    row.lookahead = &lookahead;
+    // The kernels count their work in tiles.
+    lookahead.spread_over(row.samples * lines[0].size() * lines[1].size() * tiles.size() *
+                          ceil_div(channels.size(), lanes));
 
-    const auto row_kernel = kernels.depthwise[conv.pass == Pass::weight_grad][form_];
     const auto run_rows = [&](const Real* inputs, Real* outputs, Real* taps) {
-      for (Index n = 0; n < block.output.batch.size(); ++n) {
-        for (const Line& z : lines[0]) {
-          for (const Line& y : lines[1]) {
-            const Line& next = &y == &lines[1].back() ? y : (&y)[1];
-            row.outer_taps[0] = z.taps;
-            row.outer_taps[1] = y.taps;
-            row.weight = taps + z.first_tap * row.weight_step[0] + y.first_tap * row.weight_step[1];
-            row.input = inputs + (input.sample(n) + z.input + y.input);
-            row.output = outputs + (output.sample(n) + z.output + y.output);
-            // Of the next row's inputs, only those of its last outer tap are new.
-            row.next_input = next.input - y.input + (z.taps - 1) * row.input_step[0] +
-                             (next.taps - 1) * row.input_step[1];
-            row.next_output = in_place_ ? next.output - y.output : 0;
-            row_kernel(row);
-          }
-        }
-      }
+      row.input = inputs + input.sample(0);
+      row.output = outputs + output.sample(0);
+      row.weight = taps;
+      kernels.depthwise[conv.pass == Pass::weight_grad][form_](row);
     };
     if (in_place_) {
-      return run_rows(static_cast<const Real*>(buffers[kInput]),
-                      static_cast<Real*>(buffers[kOutput]), weights);
+      run_rows(static_cast<const Real*>(buffers[kInput]), static_cast<Real*>(buffers[kOutput]),
+               weights);
+      return true;
     }
     const Staged<Real> inputs = staged(inputs_, input_slice_, launch, worker);
     const Staged<Real> outputs = staged(outputs_, output_slice_, launch, worker);
     Region::input(conv, unpadded, Zeros::none).load_input(kernels, buffers, channels, inputs);
     for (Index c = 0; c < channels.size(); c += lanes) {
+      if (scaling) scaling->first_channel = channels.begin + c;
       run_rows(inputs.at(0, c), outputs.at(0, c), weights + c * conv.taps());
     }
+    return scaling.has_value();
   }
 
-  bool in_place_;
+  bool in_place_, fetches_rows_;
   DepthwiseForm form_ = kNeighbours;
   Chunks chunks_;
   Index input_slice_, output_slice_;
@@ -262,7 +265,11 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
       kernels_for<float>(settings.isa).lanes / (conv.dtype == DType::float64 ? 2 : 1);
   Plan staged = make_plan<Depthwise>("depthwise", conv, settings, lanes, false);
   Index staged_width = lanes;
-  for (Index width = 2 * lanes; !is_planar(conv.output) && width <= kWidestTask; width *= 2) {
+  // Of a channels-first tensor they only save setting blocks up, which matters on small maps.
+  const double cells = conv.outputs() + 1.0 * conv.batch * conv.input_cells();
+  const double fit = 0.3 * core_cache_bytes(settings.caches) / (4 * cells);
+  const double widest = std::min<double>(kWidestTask, is_planar(conv.output) ? fit : HUGE_VAL);
+  for (Index width = 2 * lanes; width <= widest; width *= 2) {
     Plan wider = make_plan<Depthwise>("depthwise", conv, settings, width, false);
     if (wider.cost < staged.cost) staged = std::move(wider), staged_width = width;
   }

@@ -1,8 +1,8 @@
-// One row of a depthwise convolution, or of its weight gradient.
+// The rows of a block of a depthwise convolution, or of its weight gradient.
 //
 // A cell is one vector of channels. A register tile is up to kDepthwiseCells outputs: sums in the
 // forward pass, output gradients in the weight gradient. Inputs in the padding are never read, so
-// the row may lie in a staging buffer or in the tensor itself.
+// the rows may lie in a staging buffer or in the tensor itself.
 #pragma once
 
 #include "cpu/conv/product/product_kernel.h"
@@ -35,14 +35,15 @@ DILCONV_INLINE void sliding(Vec<Real> (&cells)[Size], const Real* input, Index s
   DILCONV_UNROLL
   for (int t = 0; t < Taps; ++t) taps[t] = WeightGrad ? Vec<Real>{} : load(weights + t * kCell);
   DILCONV_UNROLL
-  for (int j = 0; j < Size + Taps - 1; ++j, input += step) {
+  for (int j = 0; j < Size + Taps - 1; ++j) {
+    const Real* const cell = step_on(input, step);
     if (__builtin_expect(!(live & 1 << j), false)) continue;
-    const Vec<Real> value = in_register(load(input));
+    const Vec<Real> value = load(cell);
     DILCONV_UNROLL
     for (int t = 0; t < Taps; ++t) {
       if (j < t || j - t >= Size) continue;
-      if constexpr (WeightGrad) taps[t] = multiply_add(value, cells[j - t], taps[t]);
-      if constexpr (!WeightGrad) cells[j - t] = multiply_add(value, taps[t], cells[j - t]);
+      if constexpr (WeightGrad) accumulate(taps[t], value, cells[j - t]);
+      if constexpr (!WeightGrad) accumulate(cells[j - t], value, taps[t]);
     }
   }
   if constexpr (WeightGrad) {
@@ -52,7 +53,7 @@ DILCONV_INLINE void sliding(Vec<Real> (&cells)[Size], const Real* input, Index s
 }
 
 template <bool WeightGrad, int Form, int Size, class Real>
-DILCONV_INLINE void row_of_taps(Vec<Real> (&cells)[Size], const DepthwiseRow<Real>& row,
+DILCONV_INLINE void row_of_taps(Vec<Real> (&cells)[Size], const DepthwiseRows<Real>& row,
                                 const DepthwiseTile& tile, const Real* input, Real* weights) {
   if constexpr (Form >= kSliding3) {
     unsigned live = (1u << tile.live.end) - (1u << tile.live.begin);
@@ -72,12 +73,12 @@ DILCONV_INLINE void row_of_taps(Vec<Real> (&cells)[Size], const DepthwiseRow<Rea
 }
 
 template <int Size, class Real>
-DILCONV_INLINE void store_cells(Vec<Real> (&cells)[Size], const DepthwiseRow<Real>& row,
+DILCONV_INLINE void store_cells(Vec<Real> (&cells)[Size], const DepthwiseRows<Real>& row,
                                 Real* output, Index channel) {
   Vec<Real> sums[Size][1];
-  Real* targets[Size];
+  Real *targets[Size], *next = output;
   DILCONV_UNROLL
-  for (int i = 0; i < Size; ++i) sums[i][0] = cells[i], targets[i] = output + i * row.output_cell;
+  for (int i = 0; i < Size; ++i) sums[i][0] = cells[i], targets[i] = step_on(next, row.output_cell);
   if (row.scaling) {
     scale_tile(sums, targets, *row.scaling, 0, channel);
   } else if (row.finish) {
@@ -91,13 +92,21 @@ DILCONV_INLINE void store_cells(Vec<Real> (&cells)[Size], const DepthwiseRow<Rea
   store_tile(sums, targets);
 }
 
+// Where one row lies, at its first live outer tap.
+template <class Real>
+struct RowPlace {
+  const Real* input;
+  Real *weight, *output;
+  Index outer_taps[2];
+  Index next_input, next_output;  // to the next row, which is fetched unless that output is 0
+};
+
 // Pulls in one cache line of each cell that the same tile will need in the next row.
 template <int Form, int Size, class Real>
-DILCONV_INLINE void fetch_next_row(const DepthwiseRow<Real>& row, const Real* input,
+DILCONV_INLINE void fetch_next_row(const DepthwiseRows<Real>& row, const Real* input,
                                    const Real* output) {
   constexpr int kHalo = Form >= kSliding3 ? 1 + Form - kSliding3 : 0;
-  input += row.next_input + kHalo * row.input_cell;
-  output += row.next_output;
+  input += kHalo * row.input_cell;
   // With a stride, the cells between are new too, and so is the row before.
   for (int i = 0; Form == kNeighbours && row.input_cell == 2 * row.input_step[2] && i < Size; ++i) {
     const Real* const cell = input + i * row.input_cell;
@@ -118,25 +127,30 @@ DILCONV_INLINE void fetch_next_row(const DepthwiseRow<Real>& row, const Real* in
 
 // A tile, for every vector of channels in turn.
 template <bool WeightGrad, int Form, int Size, class Real>
-DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const DepthwiseTile& tile) {
-  Real* weights = row.weight;
+DILCONV_INLINE void depthwise_tile(const DepthwiseRows<Real>& row, const RowPlace<Real>& place,
+                                   const DepthwiseTile& tile) {
+  Real* weights = place.weight;
   for (Index c = row.channels.begin; c < row.channels.end;
        c += kLanes<Real>, weights += row.weight_vector) {
     const Index channel = std::min(c, row.channels.end - kLanes<Real>);
-    const Real* const input = row.input + tile.input + channel;
-    Real* const output = row.output + tile.output + channel;
-    if (row.next_output != 0 && (c - row.channels.begin) * sizeof(Real) % kCacheLine == 0) {
-      fetch_next_row<Form, Size>(row, input, output);
+    const Real* input = place.input + tile.input + channel;
+    Real* const output = place.output + tile.output + channel;
+    if (place.next_output != 0 && (c - row.channels.begin) * sizeof(Real) % kCacheLine == 0) {
+      fetch_next_row<Form, Size>(row, input + place.next_input, output + place.next_output);
     }
     Vec<Real> cells[Size];
+    const Real* grad = output;
     DILCONV_UNROLL
-    for (int i = 0; i < Size; ++i)
-      cells[i] = WeightGrad ? load(output + i * row.output_cell) : Vec<Real>{};
-    for (Index z = 0; z < row.outer_taps[0]; ++z) {
-      for (Index y = 0; y < row.outer_taps[1]; ++y) {
-        row_of_taps<WeightGrad, Form>(cells, row, tile,
-                                      input + z * row.input_step[0] + y * row.input_step[1],
-                                      weights + z * row.weight_step[0] + y * row.weight_step[1]);
+    for (int i = 0; i < Size; ++i) {
+      cells[i] = WeightGrad ? load(step_on(grad, row.output_cell)) : Vec<Real>{};
+    }
+    Real* plane_weights = weights;
+    for (Index z = place.outer_taps[0]; z > 0; --z) {
+      const Real* line = step_on(input, row.input_step[0]);
+      Real* line_weights = step_on(plane_weights, row.weight_step[0]);
+      for (Index y = place.outer_taps[1]; y > 0; --y) {
+        row_of_taps<WeightGrad, Form>(cells, row, tile, step_on(line, row.input_step[1]),
+                                      step_on(line_weights, row.weight_step[1]));
       }
     }
     if constexpr (!WeightGrad) store_cells(cells, row, output, channel);
@@ -144,24 +158,51 @@ DILCONV_INLINE void depthwise_tile(const DepthwiseRow<Real>& row, const Depthwis
 }
 
 template <bool WeightGrad, int Form, class Real, int... Size>
-DILCONV_INLINE void depthwise_tiles(const DepthwiseRow<Real> row,
-                                    std::integer_sequence<int, Size...>) {
-  for (Index t = 0; t < row.tile_count; ++t) {
-    const DepthwiseTile tile = row.tiles[t];
+DILCONV_INLINE void depthwise_row(const DepthwiseRows<Real>& row, const RowPlace<Real>& place,
+                                  Lookahead::Paced& paced, std::integer_sequence<int, Size...>) {
+  for (const DepthwiseTile& tile : row.tiles) {
     const Index size = tile.slots.size();
-    if (row.lookahead) Lookahead::fetch(row.lookahead->due(size));
-    ((size == Size + 1 ? depthwise_tile<WeightGrad, Form, Size + 1>(row, tile) : void()), ...);
+    paced.start_round();
+    paced.fetch();
+    static_cast<void>(
+        ((size == kDepthwiseCells - Size &&
+          (depthwise_tile<WeightGrad, Form, kDepthwiseCells - Size>(row, place, tile), true)) ||
+         ...));
     if (!WeightGrad && row.scaling && row.finish) {
       activate_rows(row.finish->activation, row.finish->slope,
-                    row.output + tile.output + row.channels.begin, size, row.output_cell,
+                    place.output + tile.output + row.channels.begin, size, row.output_cell,
                     row.channels.size());
     }
   }
 }
 
 template <bool WeightGrad, int Form, class Real>
-void depthwise_row(const DepthwiseRow<Real>& row) {
-  depthwise_tiles<WeightGrad, Form>(row, std::make_integer_sequence<int, kDepthwiseCells>{});
+void depthwise_rows(const DepthwiseRows<Real>& arguments) {
+  const DepthwiseRows<Real> rows = arguments;  // A copy cannot alias the values.
+  const Index tiles =
+      rows.samples * rows.lines[0].size() * rows.lines[1].size() * rows.tiles.size();
+  Lookahead::Paced paced(rows.lookahead, tiles, tiles, tiles);
+  for (Index n = 0; n < rows.samples; ++n) {
+    for (const DepthwiseLine& z : rows.lines[0]) {
+      for (const DepthwiseLine& y : rows.lines[1]) {
+        RowPlace<Real> place{rows.input + (n * rows.input_sample + z.input + y.input),
+                             rows.weight + z.weight + y.weight,
+                             rows.output + (n * rows.output_sample + z.output + y.output),
+                             {z.taps, y.taps},
+                             0,
+                             0};
+        if (rows.fetches_next_row && &y != &rows.lines[1].back()) {
+          // Of the next row's inputs, only those of its last outer tap are new.
+          const DepthwiseLine& next = (&y)[1];
+          place.next_input = next.input - y.input + (z.taps - 1) * rows.input_step[0] +
+                             (next.taps - 1) * rows.input_step[1];
+          place.next_output = next.output - y.output;
+        }
+        depthwise_row<WeightGrad, Form>(rows, place, paced,
+                                        std::make_integer_sequence<int, kDepthwiseCells>{});
+      }
+    }
+  }
 }
 
 }  // namespace dilconv::cpu::DILCONV_TARGET

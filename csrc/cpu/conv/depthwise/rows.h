@@ -26,16 +26,11 @@ struct Placement {
   }
 };
 
-// One output position of an outer axis: its offsets, the input's at its first live tap.
-struct Line {
-  Index input, output, first_tap, taps;
-};
-
 std::vector<DepthwiseTile> depthwise_tiles(const Conv&, const Block&, DepthwiseForm,
                                            const Placement& input, const Placement& output);
 
 // A sub-grid at a time, since its lines share inputs.
-std::vector<Line> depthwise_lines(const Conv&, const Block&, int axis, const Placement& input,
-                                  const Placement& output);
+std::vector<DepthwiseLine> depthwise_lines(const Conv&, const Block&, int axis, Index weight_step,
+                                           const Placement& input, const Placement& output);
 
 }  // namespace dilconv::cpu

@@ -42,7 +42,6 @@ class DirectForward : public Driver<Real> {
     views_input_ = may_view && row_taps_ == 1 && windows_.addresses_in_place() &&
                    spreads(conv.input, ins_.width);
     views_output_ = may_view && !repairs && conv.holds_vectors(conv.output) &&
-                    conv.out_channels % kernels.lanes == 0 &&
                     (ins_.count == 1 || spreads(conv.output, panels_.width));
     // A task takes several panels, unless that leaves too few tasks of a useful size.
     Index panels = few_taps() ? 8 : 4;
@@ -82,18 +81,14 @@ class DirectForward : public Driver<Real> {
   }
 
   void run(const Buffers& buffers, const Launch& launch) const {
-    const Index blocks = blocking.count();
-    for_each_task(launch, workspace.workers(), conv.groups * bundles_.count * blocks,
-                  [&](Index task, int worker) {
-                    const Index set = task / blocks;
-                    compute(buffers, launch, worker, task % blocks, set / bundles_.count,
-                            bundles_[set % bundles_.count]);
-                  });
+    for_each_task(launch, workspace.workers(), sets() * blocking.count(),
+                  [&](Index task, int worker) { compute(buffers, launch, worker, task); });
   }
 
  private:
   static constexpr double kFewestWindows = 256;
 
+  Index sets() const { return conv.groups * bundles_.count; }
   bool few_taps() const { return conv.taps() < 4; }
   // Of a chunk: enough for a long sum even if each output has few taps.
   Index most_inputs() const {
@@ -176,8 +171,11 @@ class DirectForward : public Driver<Real> {
     });
   }
 
-  void compute(const Buffers& buffers, const Launch& launch, int worker, Index index, Index group,
-               Range panels) const {
+  void compute(const Buffers& buffers, const Launch& launch, int worker, Index task) const {
+    const auto [set, index] = this->split(task, sets(), weights_.bytes());
+    const auto [next_set, next_index] = this->split(task + 1, sets(), weights_.bytes());
+    const Index group = set / bundles_.count;
+    Range panels = bundles_[set % bundles_.count];
     const Block windows = blocking.block(index);
     if (windows.empty()) return;
     const Block block = upsampled(conv, row_taps_ > 1 ? windows : without_padding(conv, windows));
@@ -198,7 +196,12 @@ class DirectForward : public Driver<Real> {
     }
 
     std::optional<TileScaling<Real>> in_place;
-    if (views_output_) in_place = tile_scaling<Real>(conv, buffers);
+    if (views_output_)
+      in_place = tile_scaling<Real>(conv, buffers, conv.out_channels, kernels.lanes);
+    std::optional<TileScaling<Real>> scaling = in_place;
+    if (!in_place && !repairs_ && conv.out_channels % kernels.lanes == 0) {
+      scaling = staged_scaling<Real>(conv, buffers);
+    }
     const OutputClasses sorted(seen_, conv.transposes ? windows_ : seen_, windows,
                                views_input_
                                    ? CellOffsets::in_tensor(windows.input, conv.input)
@@ -207,12 +210,12 @@ class DirectForward : public Driver<Real> {
                                         : CellOffsets::staged(block.output, panels_.width));
     const Region region =
         Region::input(source(), block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none);
-    const Region following = index + 1 < blocking.count()
-                                 ? Region::input(source(), blocking.block(index + 1), Zeros::none)
+    const Region following = next_index < blocking.count()
+                                 ? Region::input(source(), blocking.block(next_index), Zeros::none)
                                  : Region();
     const Staged<Real> staged{workspace.at(inputs_, launch, worker), pitch_};
-    const auto channels = [&](Index chunk) {
-      const Range ins = shifted(ins_[chunk], group * conv.in_channels);
+    const auto channels = [&](Index chunk, Index of_group) {
+      const Range ins = shifted(ins_[chunk], of_group * conv.in_channels);
       return Range{ins.begin / per_value(), ins.end / per_value()};
     };
     const auto weights = weights_.access(*this, buffers, launch, worker);
@@ -222,14 +225,14 @@ class DirectForward : public Driver<Real> {
       const Index depth = row_taps_ * ceil_div(ins_[chunk].size(), multiplier_.channels);
       const bool last_chunk = chunk + 1 == ins_.count;
       const Index next_chunk = last_chunk ? 0 : chunk + 1;
-      if (!views_input_) stage(region, buffers, channels(chunk), ins_[chunk].size(), staged);
+      if (!views_input_) stage(region, buffers, channels(chunk, group), ins_[chunk].size(), staged);
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
         // What comes next: weights, this panel's outputs, and its share of the next inputs.
         const Index part = weights_.part_of(group, panel, chunk);
         const Index next = panel + 1 < panels.end
                                ? part + ins_.count
                                : weights_.part_of(group, panels.begin, next_chunk);
-        const Range all = channels(next_chunk);
+        const Range all = channels(next_chunk, last_chunk ? next_set / bundles_.count : group);
         const Range some =
             shifted(Chunks::part(panel - panels.begin,
                                  round_up(ceil_div(all.size(), panels.size()), 32), all.size()),
@@ -240,10 +243,11 @@ class DirectForward : public Driver<Real> {
         if (!some.empty()) {
           (last_chunk ? following : region).anticipate(lookahead, buffers[kInput], some);
         }
-        if (in_place) in_place->first_channel = outs(panel).begin;
+        if (scaling) scaling->first_channel = outs(panel).begin;
         Product<Real> product = weights_.layout.template read_by<Real>(
-            {.a = views_input_ ? static_cast<const Real*>(buffers[kInput]) + channels(chunk).begin
-                               : staged.data,
+            {.a = views_input_
+                      ? static_cast<const Real*>(buffers[kInput]) + channels(chunk, group).begin
+                      : staged.data,
              .b = weights_.get(weights, part),
              .c = in_place ? static_cast<Real*>(buffers[kOutput]) + outs(panel).begin
                            : sums(panel).data,
@@ -252,7 +256,8 @@ class DirectForward : public Driver<Real> {
              .b_step = 1,
              .accumulate = chunk > 0,
              .lookahead = &lookahead,
-             .scaling = last_chunk && in_place ? &*in_place : nullptr});
+             .scaling = last_chunk && scaling ? &*scaling : nullptr,
+             .missing_lanes = in_place ? -outs(panel).size() & (kernels.lanes - 1) : 0});
         lookahead.spread_over(sorted.live_taps * depth * product.vectors);
         for (const OutputClasses::Class& outputs : sorted.classes) {
           list_segments(sorted, outputs, depth, segments);
@@ -264,8 +269,9 @@ class DirectForward : public Driver<Real> {
           multiply_in_stages(multiplier_, product, segments, kLongestReduction);
         }
         if (!last_chunk) continue;
-        in_place ? writer.activate_in_place(outs(panel))
-                 : writer.write(outs(panel), sums(panel), multiplier_.integer_sums);
+        in_place  ? writer.activate_in_place(outs(panel))
+        : scaling ? writer.write_scaled(outs(panel), sums(panel))
+                  : writer.write(outs(panel), sums(panel), multiplier_.integer_sums);
       }
     }
   }

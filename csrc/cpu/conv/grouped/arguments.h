@@ -19,6 +19,7 @@ struct LaneProduct {
   Index row_count = 0, step_count = 0;
   Index columns, sets, a_set;
   bool accumulate = false;
+  bool fetches_ahead = false;                  // of `a`, with one channel a group
   const TileScaling<Real>* scaling = nullptr;  // only with one column
   Lookahead* lookahead;
 };

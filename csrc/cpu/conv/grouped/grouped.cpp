@@ -35,6 +35,8 @@ struct Grouped : Driver<Real> {
                           conv.groups * sizeof(Real) % 2048 != 0 && !conv.dilated();
     views_input = may_view && conv.in_channels == 1 && windows.addresses_in_place();
     views_output = may_view && conv.out_channels == 1 && conv.holds_vectors(conv.output);
+    const double input_bytes = 1.0 * sizeof(Real) * conv.batch * conv.groups * conv.input_cells();
+    fetches_ahead = views_input && is_past_near_caches(conv.caches, input_bytes);
     const double share = std::max(this->share_of_outputs(chunks.count), 128.0);
     const double outputs = std::min({cache_room(0.25, output_pitch), share, 2048.0});
     blocking = Blocking(
@@ -115,10 +117,11 @@ struct Grouped : Driver<Real> {
     });
   }
 
-  // Lists what a task reads and writes.
+  // Lists what a task reads and writes of sub-grids. The processor foresees other memory better
+  // than so little arithmetic could hide it.
   void anticipate_task(Lookahead& lookahead, const Buffers& buffers, Index index,
                        Index chunk) const {
-    if (index >= blocking.count() || chunk >= chunks.count) return;
+    if (!conv.dilated() || index >= blocking.count() || chunk >= chunks.count) return;
     const Block block = upsampled(conv, without_padding(conv, blocking.block(index)));
     Region::input(conv, block, Zeros::none)
         .anticipate(lookahead, buffers[kInput], channels_of(chunks[chunk], conv.in_channels));
@@ -165,7 +168,7 @@ struct Grouped : Driver<Real> {
   Conv windows;
   Chunks chunks;  // of groups
   Index input_pitch, output_pitch, output_size;
-  bool views_input, views_output;
+  bool views_input, views_output, fetches_ahead;
   Slot<Real> inputs, sums;
 };
 
@@ -215,7 +218,12 @@ class GroupedForward : public Grouped<Real> {
     const Range groups = chunks[chunk], outs = Base::channels_of(groups, conv.out_channels);
     std::optional<TileScaling<Real>> in_place;
     if (this->views_output) in_place = tile_scaling<Real>(conv, buffers);
-    if (in_place) in_place->first_channel = outs.begin;
+    std::optional<TileScaling<Real>> scaling = in_place;
+    if (!in_place && conv.out_channels == 1 && groups.size() % kernels.lanes == 0) {
+      scaling = staged_scaling<Real>(conv, buffers);
+    }
+    if (scaling) scaling->first_channel = outs.begin;
+    const bool scales = scaling && has_scaling(conv, buffers);
     const OutputClasses sorted = this->classify(whole, block, in_place.has_value());
     const OutputWriter<Real> writer(kernels, conv, buffers, block,
                                     workspace.at(spare_, launch, worker));
@@ -229,6 +237,7 @@ class GroupedForward : public Grouped<Real> {
         .columns = conv.out_channels,
         .sets = this->sets_in(groups),
         .a_set = conv.in_channels * kernels.lanes,
+        .fetches_ahead = this->fetches_ahead,
         .lookahead = &lookahead};
     lookahead.spread_over(sorted.live_taps * conv.in_channels * conv.out_channels * product.sets);
     std::vector<RowPair> terms;
@@ -241,13 +250,13 @@ class GroupedForward : public Grouped<Real> {
         product.steps = terms.data() + done;
         product.step_count = std::min(kLongestReduction, count - done);
         product.accumulate = done > 0;
-        product.scaling = in_place && done + kLongestReduction >= count ? &*in_place : nullptr;
+        product.scaling = scales && done + kLongestReduction >= count ? &*scaling : nullptr;
         kernels.multiply_lanes(product);
       }
     }
     if (in_place) return writer.activate_in_place(outs);
     this->regroup(writer.region(), sums, groups, conv.out_channels, false);
-    writer.write(outs, sums);
+    scaling ? writer.write_scaled(outs, sums) : writer.write(outs, sums);
   }
 
   Slot<Real> spare_;
@@ -313,6 +322,7 @@ class GroupedWeightGrad : public Grouped<Real> {
                               .sets = this->sets_in(groups),
                               .a_set = conv.in_channels * kernels.lanes,
                               .accumulate = true,
+                              .fetches_ahead = this->fetches_ahead,
                               .lookahead = &lookahead};
     lookahead.spread_over(sorted.live_taps * conv.in_channels * conv.out_channels * product.sets);
     std::vector<RowPair> terms;

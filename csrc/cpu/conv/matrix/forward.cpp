@@ -65,14 +65,13 @@ class MatrixForward : public Driver<Real> {
     const double blocks = blocking.count(), sets = conv.groups * outs_.count;
     const double fill =
         conv.outputs() / (blocks * cells) * conv.out_channels / (outs_.count * outs_[0].size());
-    const double weight_bytes = 1.0 * sizeof(Real) * conv.groups * conv.out_channels * terms_;
     const double storing = (in_place ? kInPlaceShare : 1) *
                            copy_cycles(kernels, conv, conv.output, joined_outputs(conv, blocking),
                                        outs_[0].size(), planar_);
     const double work =
         sets * (blocks * (fill * multiplication_.cycles() + kBlockCycles) + storing +
                 windows_.cycles(kernels, usual, ins, blocking.input_traffic())) +
-        blocks * weight_reading_cycles(conv, weight_bytes, cells);
+        blocks * weight_reading_cycles(conv, weight_bytes(), cells);
     this->cycles = elapsed(work, sets * blocks, workspace.workers());
     if (schedule.packs_ahead) {
       this->cycles += this->packing_cycles(conv.groups * group_size() * 3.2 / kernels.lanes,
@@ -105,18 +104,16 @@ class MatrixForward : public Driver<Real> {
 
   bool expects_output_in_place() const {
     if (schedule_.form.dots || !conv.holds_reals()) return false;
-    if (!planar_) return conv.output.channel == 1 && conv.out_channels % kernels.lanes == 0;
-    // Only a sample's last block may end within a vector, unless rows are kept whole.
-    const Index plane = conv.output_cells(), row = conv.axes[2].output;
-    return conv.output.spatial[2] == 1 && (row % kernels.lanes == 0 || row > 1024) &&
-           (conv.batch == 1 || plane > 256);
+    if (!planar_) return conv.output.channel == 1;
+    return conv.output.spatial[2] == 1 && (conv.batch == 1 || conv.output_cells() > 256);
   }
 
   Index group_size() const { return Multiply::packed_size(conv.out_channels, terms_, panel_); }
   Chunks packed_parts() const { return {conv.out_channels, 64, std::max<Index>(panel_, 1)}; }
-  bool far_weights() const {
-    return is_far(conv.caches, 1.0 * sizeof(Real) * conv.groups * conv.out_channels * terms_);
+  double weight_bytes() const {
+    return 1.0 * sizeof(Real) * conv.groups * conv.out_channels * terms_;
   }
+  bool far_weights() const { return is_far(conv.caches, weight_bytes()); }
   Operand stored_weights(const void* weight, Index group) const {
     return {weight,
             conv.dtype,
@@ -133,28 +130,30 @@ class MatrixForward : public Driver<Real> {
   }
 
   Task locate(const Buffers& buffers, const Launch& launch, Index task) const {
-    const Index blocks = blocking.count(), set = task / blocks, group = set / outs_.count;
+    const auto [set, block] = this->split(task, conv.groups * outs_.count, weight_bytes());
+    const Index group = set / outs_.count;
     const Range outs = outs_[set % outs_.count];
-    return {blocking.block(task % blocks), shifted({0, conv.in_channels}, group * conv.in_channels),
+    return {blocking.block(block), shifted({0, conv.in_channels}, group * conv.in_channels),
             shifted(outs, group * conv.out_channels),
             weights(buffers[kWeight], packed.at(buffers, workspace, launch), group).part(outs)};
   }
 
-  // The output itself, if the kernel can store whole vectors there.
+  // The output itself, if the kernel can store its vectors there.
   std::optional<typename Multiply::Result> output_in_place(const Buffers& buffers,
                                                            const Region& region, Range outs) const {
     const std::optional<Cells> cells = region.as_one_run();
-    std::optional<TileScaling<Real>> scaling = tile_scaling<Real>(conv, buffers);
-    if (schedule_.form.dots || !cells || !scaling) return {};
     const Index channel = conv.output.channel;
-    if ((planar_ ? cells->step : channel) != 1) return {};
-    if ((planar_ ? cells->count : outs.size()) % kernels.lanes != 0) return {};
+    if (schedule_.form.dots || !cells || (planar_ ? cells->step : channel) != 1) return {};
+    std::optional<TileScaling<Real>> scaling =
+        tile_scaling<Real>(conv, buffers, planar_ ? cells->count : outs.size(), kernels.lanes);
+    if (!scaling) return {};
     scaling->first_channel = outs.begin;
     scaling->channel_per_row = planar_;
     if (!has_scaling(conv, buffers)) scaling.reset();
     const Finish<Real> finish = finish_of<Real>(conv, buffers);
     return {{static_cast<Real*>(buffers[kOutput]) + cells->offset + outs.begin * channel,
-             planar_ ? channel : cells->step, false, scaling, finish.activation, finish.slope}};
+             planar_ ? channel : cells->step, false, scaling, finish.activation, finish.slope,
+             false}};
   }
 
   void compute(const Buffers& buffers, const Launch& launch, int worker, Index index) const {
@@ -173,9 +172,17 @@ class MatrixForward : public Driver<Real> {
     const Operand windows =
         windows_.fetch(*this, buffers, launch, worker, task.block, task.ins, tables);
     const Staged<Real> sums{workspace.at(sums_, launch, worker), pitch_, planar_};
-    multiplication_.run(*this, launch, worker, windows, task.weights,
-                        in_place.value_or(typename Multiply::Result{sums.data, sums.pitch}), later);
-    if (!in_place) writer.write(task.outs, sums);
+    if (in_place) {
+      return multiplication_.run(*this, launch, worker, windows, task.weights, *in_place, later);
+    }
+    typename Multiply::Result staged{sums.data, sums.pitch};
+    if (planar_ && !schedule_.form.dots) staged.scaling = staged_scaling<Real>(conv, buffers);
+    if (staged.scaling) {
+      staged.scaling->first_channel = task.outs.begin;
+      staged.scaling->channel_per_row = true;
+    }
+    multiplication_.run(*this, launch, worker, windows, task.weights, staged, later);
+    staged.scaling ? writer.write_scaled(task.outs, sums) : writer.write(task.outs, sums);
   }
 
   MatrixSchedule schedule_;

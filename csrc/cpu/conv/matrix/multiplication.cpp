@@ -60,8 +60,8 @@ double copy_lines_cycles(const Kernels<Real>& kernels, const Operand& operand) {
 
 template <class Real>
 double Multiplication<Real>::most_held(const Driver<Real>& driver, ProductForm form, Index depth) {
-  return near_room<Real>(driver.conv, form.held_rows ? 0.3 : 0.45,
-                         std::clamp<Index>(depth, 16, form.dots ? kDotDepth : kDepth));
+  return driver.cache_room(form.held_rows ? 0.3 : 0.45,
+                           std::clamp<Index>(depth, 16, form.dots ? kDotDepth : kDepth));
 }
 
 template <class Real>
@@ -112,13 +112,16 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
   } else if (form.held_rows && few_held_ && streamed.lines.adjacent() && lines > 4 * tile &&
              streamed.dtype == kRealType<Real>) {
     most_depth = kStreams;
+  } else if (form.held_rows && streamed.panel > 0 && access(held, held_role_) == Access::in_place &&
+             held.depth.adjacent()) {
+    most_depth = kLongestReduction;  // Both are read in the order of memory.
   } else if (!(form.held_rows ? held : streamed).depth.adjacent()) {
     most_depth /= 2;  // Each step of the broadcast rows may take a cache line.
   }
   depth_ = std::min(depth, Chunks(depth, most_depth, 16).width);
   multiple_ = form.vectors_of_streamed() ? tile : 2 * kProductRows;
-  const double fit =
-      near_room<Real>(driver.conv, form.held_rows && !form.dots ? 0.22 : 0.12, depth_);
+  const double fit = near_room<Real>(driver.conv, form.held_rows && !form.dots ? 0.22 : 0.12,
+                                     form.dots ? depth_ : std::min(depth_, kDepth));
   // A part of the result should stay in cache too, for its activation or its next chunk of depth.
   const bool revisited = depth > depth_ || driver.conv.epilogue.activation != Activation::none;
   const double written =
@@ -303,7 +306,8 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
            .lookahead = &soon,
            .scaling = result.scaling && deeper.empty() ? &*result.scaling : nullptr,
            .b_panel = b.line_pitch,
-           .by_strips = true});
+           .by_strips = true,
+           .missing_lanes = result.padded ? 0 : -columns & (lanes_ - 1)});
       if (result.activation != Activation::none && deeper.empty()) {
         kernels.activate_rows(result.activation, result.slope, corner, rows, result.pitch, columns);
       }

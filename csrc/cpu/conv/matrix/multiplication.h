@@ -28,7 +28,6 @@ double near_room(const Conv& conv, double share, Index depth = 1) {
 template <class Real>
 class Multiplication {
  public:
-  // Rows of the result are padded to whole vectors.
   struct Result {
     Real* data;
     Index pitch;
@@ -36,6 +35,7 @@ class Multiplication {
     std::optional<TileScaling<Real>> scaling{};  // whose channels are the streamed lines
     Activation activation = Activation::none;    // follows the scaling
     Real slope = 0;
+    bool padded = true;  // its rows, to whole vectors
   };
 
   // How many held lines suit the cache.

@@ -1,7 +1,8 @@
-// Arithmetics for kernels/product.h that multiply several narrow channels per 32-bit word, and
+// Arithmetics for product_kernel.h that multiply several narrow channels per 32-bit word, and
 // the packing of staged floats into such words. The lowest bits hold the first channel.
 //
-// The extension instructions are spelled in assembly so that they need no target of their own.
+// The extension instructions are spelled in assembly so that they need no target of their own, and
+// are volatile for the reason that accumulate() gives.
 #pragma once
 
 #include "cpu/conv/product/product_kernel.h"
@@ -24,10 +25,12 @@ struct Int8Pairs : IntegerArithmetic {
   static constexpr int kChannels = 2;
   DILCONV_INLINE static Halves narrow(Floats values) { return truncate(bits(values) & 0xffff); }
   DILCONV_INLINE static Sum step(Sum sum, Words a, Words b) {
-#if defined(DILCONV_AVX512)
-    return sum + (Sum)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(DILCONV_AVX2)
-    return sum + (Sum)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#if defined(DILCONV_AVX512) || defined(DILCONV_AVX2)
+    Sum pairs;
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                 : "+v"(sum), "=&v"(pairs)
+                 : "v"(a), "v"(b));
+    return sum;
 #else
     using Shorts = Vec<std::int16_t>;
     const auto products = (Words)((Shorts)a * (Shorts)b);
@@ -45,7 +48,7 @@ struct Int8Dot : IntegerArithmetic {
     return (Bytes)_mm512_cvtepi32_epi8((__m512i)(bits(values) + 128));
   }
   DILCONV_INLINE static Sum step(Sum sum, Words a, Words b) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };
@@ -59,7 +62,7 @@ struct BFloat16Dot {
   DILCONV_INLINE static Words bits(Floats values) { return (Words)values >> 16; }
   DILCONV_INLINE static Halves narrow(Floats values) { return truncate(bits(values)); }
   DILCONV_INLINE static Sum step(Sum sum, Words a, Words b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };

@@ -119,6 +119,39 @@ DILCONV_INLINE void add_segment(typename Arithmetic::Sum (&sums)[Rows][Vectors],
   }
 }
 
+// One vector of each row of a tile, of which `c` has `count` lanes.
+template <int Rows, class Real>
+[[gnu::noinline]] void store_lanes(const Product<Real>& product, const Real* values, Index row,
+                                   Index column, int count) {
+  Real* c[Rows];
+  locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
+  Vec<Real> sums[Rows][1];
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    sums[r][0] = load(values + r * kLanes<Real>);
+    if (product.accumulate) sums[r][0] += load(c[r], count);
+  }
+  if (product.scaling) scale_tile(sums, c, *product.scaling, row, column, count);
+  DILCONV_UNROLL
+  for (int r = 0; r < Rows; ++r) store(c[r], sums[r][0], count);
+}
+
+// For a tile in whose last vector `c` ends.
+template <int Rows, int Vectors, class Real>
+DILCONV_INLINE void store_edge_tile(const Product<Real>& product, Vec<Real> (&sums)[Rows][Vectors],
+                                    Index row, Index column) {
+  Real values[Vectors][Rows * kLanes<Real>];
+  DILCONV_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    DILCONV_UNROLL
+    for (int r = 0; r < Rows; ++r) store(values[v] + r * kLanes<Real>, sums[r][v]);
+  }
+  for (int v = 0; v < Vectors; ++v) {
+    store_lanes<Rows>(product, values[v], row, column + v * kLanes<Real>,
+                      kLanes<Real> - (v + 1 == Vectors ? product.missing_lanes : 0));
+  }
+}
+
 template <class Arithmetic, int Rows, int Vectors, class Real>
 DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index column,
                                  const Real* b, std::uintptr_t ahead, Lookahead::Paced& paced) {
@@ -133,10 +166,16 @@ DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index 
   for (Index s = 0; s < product.segment_count; ++s) {
     add_segment<Arithmetic>(sums, a, b, product.segments[s], product.a_step, product.b_step, paced);
   }
+  constexpr bool kPlain = std::is_same_v<Arithmetic, PlainArithmetic<Real>>;
+  if constexpr (kPlain) {
+    if (product.missing_lanes != 0 && column == (product.vectors - Vectors) * kLanes<Real>) {
+      return store_edge_tile(product, sums, row, column);
+    }
+  }
   locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
   if (product.accumulate) {
     add_tile(sums, c);
-  } else if (std::is_integral_v<typename Arithmetic::Word> && product.start) {
+  } else if (!kPlain && product.start) {
     DILCONV_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const auto start = load_raw<Sum>(product.start + column + v * kLanes<Real>);
@@ -144,7 +183,7 @@ DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index 
       for (int r = 0; r < Rows; ++r) sums[r][v] += start;
     }
   }
-  if constexpr (std::is_same_v<Arithmetic, PlainArithmetic<Real>>) {
+  if constexpr (kPlain) {
     if (const TileScaling<Real>* const scaling = product.scaling) {
       scale_tile(sums, c, *scaling, row, column);
       if (scaling->adds_side && ahead != 0)

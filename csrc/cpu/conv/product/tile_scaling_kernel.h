@@ -13,9 +13,9 @@ DILCONV_INLINE void apply(V& sum, V value) {
 }
 
 // Multiplies by, or adds, one value per channel.
-template <TileStep Step, int Rows, int Vectors, class Real>
+template <TileStep Step, int Rows, int Vectors, class Real, class... Count>
 DILCONV_INLINE void apply_per_channel(Vec<Real> (&sums)[Rows][Vectors], const Real* values,
-                                      bool per_row) {
+                                      bool per_row, Count... count) {
   if (per_row) {
     DILCONV_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -27,15 +27,15 @@ DILCONV_INLINE void apply_per_channel(Vec<Real> (&sums)[Rows][Vectors], const Re
   }
   DILCONV_UNROLL
   for (int v = 0; v < Vectors; ++v) {
-    const Vec<Real> value = load(values + v * kLanes<Real>);
+    const Vec<Real> value = load(values + v * kLanes<Real>, count...);
     DILCONV_UNROLL
     for (int r = 0; r < Rows; ++r) apply<Step>(sums[r][v], value);
   }
 }
 
-template <int Rows, int Vectors, class Real>
+template <int Rows, int Vectors, class Real, class... Count>
 DILCONV_INLINE void add_side(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[Rows],
-                             const TileScaling<Real>& step) {
+                             const TileScaling<Real>& step, Count... count) {
   const Vec<Real> scale = splat(step.scaling.side_scale);
   DILCONV_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -43,20 +43,22 @@ DILCONV_INLINE void add_side(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[
         reinterpret_cast<const Real*>(reinterpret_cast<std::uintptr_t>(c[r]) + step.side_distance);
     DILCONV_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = multiply_add(load(side + v * kLanes<Real>), scale, sums[r][v]);
+      sums[r][v] = multiply_add(load(side + v * kLanes<Real>, count...), scale, sums[r][v]);
     }
   }
 }
 
-// `row` and `column` are the tile's first, counted from the product's.
-template <int Rows, int Vectors, class Real>
+// `row` and `column` are the tile's first, counted from the product's. With a `count`, only so many
+// lanes of each vector exist.
+template <int Rows, int Vectors, class Real, class... Count>
 DILCONV_INLINE void scale_tile(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c)[Rows],
-                               const TileScaling<Real>& step, Index row, Index column) {
+                               const TileScaling<Real>& step, Index row, Index column,
+                               Count... count) {
   const Scaling<Real>& scaling = step.scaling;
   const bool per_row = step.channel_per_row;
   const Index channel = step.first_channel + (per_row ? row : column);
   if (scaling.scales) {
-    apply_per_channel<TileStep::scale>(sums, scaling.scales + channel, per_row);
+    apply_per_channel<TileStep::scale>(sums, scaling.scales + channel, per_row, count...);
   } else if (scaling.scale != 1) {
     const Vec<Real> scale = splat(scaling.scale);
     DILCONV_UNROLL
@@ -65,8 +67,9 @@ DILCONV_INLINE void scale_tile(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c
       for (int v = 0; v < Vectors; ++v) sums[r][v] *= scale;
     }
   }
-  if (step.adds_side && !scaling.side_last) add_side(sums, c, step);
-  if (scaling.bias) apply_per_channel<TileStep::bias>(sums, scaling.bias + channel, per_row);
+  if (step.adds_side && !scaling.side_last) add_side(sums, c, step, count...);
+  if (scaling.bias)
+    apply_per_channel<TileStep::bias>(sums, scaling.bias + channel, per_row, count...);
   if (step.clamps) {
     DILCONV_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -76,7 +79,7 @@ DILCONV_INLINE void scale_tile(Vec<Real> (&sums)[Rows][Vectors], Real* const (&c
       }
     }
   }
-  if (step.adds_side && scaling.side_last) add_side(sums, c, step);
+  if (step.adds_side && scaling.side_last) add_side(sums, c, step, count...);
 }
 
 }  // namespace dilconv::cpu::DILCONV_TARGET

@@ -63,6 +63,21 @@ std::optional<TileScaling<Real>> tile_scaling(const Conv& conv, const Buffers& b
                                reinterpret_cast<std::uintptr_t>(finish.output)};
 }
 
+// The same for `count` adjacent outputs at a time. An activation takes only whole vectors there.
+template <class Real>
+std::optional<TileScaling<Real>> tile_scaling(const Conv& conv, const Buffers& buffers, Index count,
+                                              int lanes) {
+  const bool activates = finish_of<Real>(conv, buffers).activation != Activation::none;
+  return activates && count % lanes != 0 ? std::nullopt : tile_scaling<Real>(conv, buffers);
+}
+
+// If a product may apply a scaling to the tiles that it stages, for OutputWriter::write_scaled().
+template <class Real>
+std::optional<TileScaling<Real>> staged_scaling(const Conv& conv, const Buffers& buffers) {
+  if (buffers[kSide] || !has_scaling(conv, buffers)) return {};
+  return tile_scaling<Real>(conv, buffers);
+}
+
 template <class Real>
 class OutputWriter {
  public:
@@ -91,6 +106,12 @@ class OutputWriter {
     if (finish.activation != Activation::none) output_.activate(kernels_, finish, channels);
   }
 
+  // In place of write(), for sums that were staged through a staged_scaling().
+  void write_scaled(Range channels, const Staged<Real>& sums) const {
+    activate(channels, sums, finish_of<Real>(conv_, buffers_));
+    store(buffers_[kOutput], channels, sums);
+  }
+
   // Uses up `sums`.
   void write(Range channels, const Staged<Real>& sums, bool integer_sums = false) const {
     const Finish<Real> finish = finish_of<Real>(conv_, buffers_, integer_sums);
@@ -102,12 +123,7 @@ class OutputWriter {
       scale_and_add(channels, sums, finish.scaling, buffers_[kSide] && !side_waits);
     }
     if (buffers_[kPreactivation]) store(buffers_[kPreactivation], channels, sums);
-    if (finish.activation != Activation::none) {
-      for (Index c = 0; c < channels.size(); c += sums.slice) {
-        kernels_.activate(finish.activation, finish.slope, sums.at(0, c),
-                          sums.pitch * (sums.planar ? channels.size() : cells_));
-      }
-    }
+    activate(channels, sums, finish);
     if (side_waits) {
       constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
       scale_and_add(channels, sums,
@@ -132,6 +148,14 @@ class OutputWriter {
   }
 
  private:
+  void activate(Range channels, const Staged<Real>& sums, const Finish<Real>& finish) const {
+    if (finish.activation == Activation::none) return;
+    for (Index c = 0; c < channels.size(); c += sums.slice) {
+      kernels_.activate(finish.activation, finish.slope, sums.at(0, c),
+                        sums.pitch * (sums.planar ? channels.size() : cells_));
+    }
+  }
+
   void scale_and_add(Range channels, const Staged<Real>& sums, const Scaling<Real>& scaling,
                      bool adds_side) const {
     const Staged<Real> side = sums.moved_to(spare_);

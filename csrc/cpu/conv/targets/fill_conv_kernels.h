@@ -23,8 +23,8 @@ void add_copies(Kernels<RealOf<Stored>>& table, DType dtype) {
 
 template <class Real, int... Form>
 void add_depthwise(Kernels<Real>& table, std::integer_sequence<int, Form...>) {
-  ((table.depthwise[0][Form] = depthwise_row<false, Form, Real>), ...);
-  ((table.depthwise[1][Form] = depthwise_row<true, Form, Real>), ...);
+  ((table.depthwise[0][Form] = depthwise_rows<false, Form, Real>), ...);
+  ((table.depthwise[1][Form] = depthwise_rows<true, Form, Real>), ...);
 }
 
 inline void add_typed_kernels(Kernels<double>& table) { add_copies<double>(table, DType::float64); }

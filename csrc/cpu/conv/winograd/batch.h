@@ -33,31 +33,36 @@ class Batch {
   // Covers the rows that need this point's product.
   Range rows_at(Index point) const;
 
-  // Calls visit(first input cell, first output cell, row) for each tile of a block.
+  // Calls visit(first input cell, first output cell, row, count) for the tiles of a block, taking
+  // up to `most` that start in neighbouring cells together.
   template <class Visit>
-  void for_each_tile(const TiledBlock& tiled, const Visit& visit) const {
+  void for_each_tile(const TiledBlock& tiled, Index most, const Visit& visit) const {
     const Block& block = tiled.block;
     // A tile starts at every tile-th step of each residue.
-    const auto for_each_start = [&](int axis, int short_axes, const auto& at) {
+    const auto for_each_start = [&](int axis, int short_axes, Index together, const auto& at) {
       const Range tiles = tiled.tiles_along(axis, short_axes);
       const Index residues = block.output.axes[axis].inner_count;
       const Index skipped = residues * (tile_.axes[axis].outputs - 1);
       Index residue = tiles.begin > 0 ? tiles.begin % residues : 0;
       Index slot = (tiles.begin - residue) * tile_.axes[axis].outputs + residue;
-      for (Index i = tiles.begin; i < tiles.end; ++i, ++slot) {
-        at(slot);
-        if (++residue == residues) residue = 0, slot += skipped;
+      for (Index i = tiles.begin, count; i < tiles.end; i += count, slot += count) {
+        count = std::min({together, residues - residue, tiles.end - i});
+        at(slot, count);
+        if ((residue += count) == residues) residue = 0, slot += skipped;
       }
     };
     for (int set = 0; set < kAxisSets; ++set) {
       if (rows_of(tiled, set) == 0) continue;
       Index row = tiled.first_rows[set];
       for (Index n = 0; n < block.output.batch.size(); ++n) {
-        for_each_start(0, set, [&](Index z) {
-          for_each_start(1, set, [&](Index y) {
+        for_each_start(0, set, 1, [&](Index z, Index) {
+          for_each_start(1, set, 1, [&](Index y, Index) {
             const Index input = block.input.cell(n, z, y, 0),
                         output = block.output.cell(n, z, y, 0);
-            for_each_start(2, set, [&](Index x) { visit(input + x, output + x, row++); });
+            for_each_start(2, set, most, [&](Index x, Index count) {
+              visit(input + x, output + x, row, count);
+              row += count;
+            });
           });
         });
       }

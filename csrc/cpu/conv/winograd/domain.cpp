@@ -5,8 +5,9 @@
 namespace dilconv::cpu::winograd {
 namespace {
 
-constexpr Index kStagedInputs = 16;    // input channels of the weight that are staged at once
-constexpr double kFewestOutputs = 64;  // of a block that is cut small to share it out
+constexpr Index kStagedInputs = 16;     // input channels of the weight that are staged at once
+constexpr Index kWidestTransform = 32;  // in channels, of tiles that are transformed together
+constexpr double kFewestOutputs = 64;   // of a block that is cut small to share it out
 constexpr double kCrossingCycles = 2.0 / 64;  // for a byte that moves from one core to another
 
 // Per axis, or per factor.
@@ -35,8 +36,9 @@ class TileTransform {
  public:
   TileTransform(const Kernels<float>& kernels, const Factors& factors, Transform kind,
                 const Steps& axis_steps, Index point, Index channels, float* scratch, Index ahead,
-                const Panels& target = {}) {
-    const Index vectors = ceil_div(channels, kernels.lanes);
+                const Panels& target = {}, Index most_tiles = 1)
+      : vectors_(ceil_div(channels, kernels.lanes)), ahead_(ahead) {
+    const Index vectors = most_tiles * vectors_;
     const bool leaves = kind >= kToWeight;
     const auto length = [&](const Factor& factor) {
       return kind == kFromInput                         ? factor.points()
@@ -62,20 +64,26 @@ class TileTransform {
           {to[g], to[h]}, vectors};
       extents[f] = leaves ? length(factor) : factor.points();
     }
-    passes_[leaves ? 0 : count_ - 1].ahead = ahead;
+    if (!leaves) in_domain_ = count_ - 1;
     passes_[count_ - 1].target_panel = target.count > 1 ? target.apart : 0;
   }
 
-  bool operator()(const float* source, float* target) {
+  // Several tiles must lie side by side in both places, as if they were more channels.
+  bool operator()(const float* source, float* target, Index tiles = 1) {
+    passes_[in_domain_].ahead = tiles * ahead_;
     passes_[0].source = source;
     passes_[count_ - 1].target = target;
     bool finite = true;
-    for (int i = 0; i < count_; ++i) finite = kernels_[i](passes_[i]);
+    for (int i = 0; i < count_; ++i) {
+      passes_[i].vectors = tiles * vectors_;
+      finite = kernels_[i](passes_[i]);
+    }
     return finite;
   }
 
  private:
-  int count_ = 0;
+  Index vectors_, ahead_;
+  int count_ = 0, in_domain_ = 0;  // passes
   TransformKernel kernels_[kFactors];
   LineTransform passes_[kFactors];
 };
@@ -98,6 +106,13 @@ void flush_subnormals(float* values, Index count) {
   for (Index i = 0; i < count; ++i) {
     values[i] = std::abs(values[i]) < std::numeric_limits<float>::min() ? 0 : values[i];
   }
+}
+
+// How many tiles to transform at once, if their `channels` are this far apart on either side.
+Index tiles_at_once(Index channels, Index staged_pitch, Index domain_pitch, int lanes) {
+  const Index width = round_up(channels, lanes);
+  const bool touch = staged_pitch == width && domain_pitch == width;
+  return touch ? std::max<Index>(kWidestTransform / width, 1) : 1;
 }
 
 // Longer lines take more operations for each point.
@@ -160,7 +175,8 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
                                             kStagedInputs * channel_taps_size()}));
   operands_ = workspace.per_worker<Lookahead::Entry>(Lookahead::kStorage);
   spare_ = workspace.per_worker<float>(conv.pass == Pass::forward ? output_floats : 0);
-  scratch_ = workspace.per_worker<float>(points * std::max(staging_width_, panels.width));
+  scratch_ = workspace.per_worker<float>(
+      points * std::max({staging_width_, panels.width, kWidestTransform}));
 }
 
 WeightPart Domain::weight_part(Index group, Index panel, Range some_slabs, Index part) const {
@@ -179,17 +195,18 @@ void Domain::transform_inputs(const Worker& worker, const Batch& tiles, const Ti
     const Range some{channels.begin + c,
                      std::min(channels.end, channels.begin + c + staging_width_)};
     region.load_input(kernels, worker.buffers, some, staged);
+    const Index most = tiles_at_once(some.size(), staged.pitch, input_pitch, kernels.lanes);
     TileTransform transform(kernels, factors_, kFromInput, steps, input_point, some.size(),
-                            at(scratch_, worker), input_pitch);
+                            at(scratch_, worker), input_pitch, {}, most);
     const Index work = transform_work(some.size());
     for (Index number = 0; number < tile.pieces(); ++number) {
       const Piece piece(conv, tile, number);
       const float* source = staged.data;
       for (int a = 0; a < kAxes; ++a) source += piece.start[a] * steps[a];
       float* const target = inputs + number * slab_size() + c;
-      tiles.for_each_tile(tiled, [&](Index cell, Index, Index row) {
-        Lookahead::fetch(worker.later.due(work));
-        transform(source + cell * staged.pitch, target + row * input_pitch);
+      tiles.for_each_tile(tiled, most, [&](Index cell, Index, Index row, Index count) {
+        Lookahead::fetch(worker.later.due(count * work));
+        transform(source + cell * staged.pitch, target + row * input_pitch, count);
       });
     }
   }
@@ -200,27 +217,30 @@ void Domain::transform_grads(const Worker& worker, const Batch& tiles, const Til
   const Staged<float> staged{at(staged_, worker), panels.width};
   Region::output(conv, conv.output, tiled.block, Zeros::all)
       .load(kernels, worker.buffers[kOutput], output_channels(group, panel), staged);
-  TileTransform transform(kernels, factors_, kFromOutput,
-                          cell_steps(tiled.block.output, staged.pitch), output_point,
-                          panels[panel].size(), at(scratch_, worker), b_layout.width, b_layout);
+  const Index most =
+      tiles_at_once(panels[panel].size(), staged.pitch, b_layout.width, kernels.lanes);
+  TileTransform transform(
+      kernels, factors_, kFromOutput, cell_steps(tiled.block.output, staged.pitch), output_point,
+      panels[panel].size(), at(scratch_, worker), b_layout.width, b_layout, most);
   const Index work = transform_work(panels[panel].size());
-  tiles.for_each_tile(tiled, [&](Index, Index cell, Index row) {
-    Lookahead::fetch(worker.later.due(work));
-    transform(staged.data + cell * staged.pitch, outputs + row * b_layout.width);
+  tiles.for_each_tile(tiled, most, [&](Index, Index cell, Index row, Index count) {
+    Lookahead::fetch(worker.later.due(count * work));
+    transform(staged.data + cell * staged.pitch, outputs + row * b_layout.width, count);
   });
 }
 
 bool Domain::write_outputs(const Worker& worker, const Batch& tiles, const TiledBlock& tiled,
                            Index group, Index panel, const float* outputs) const {
   const Staged<float> staged{at(staged_, worker), panels.width};
+  const Index most = tiles_at_once(panels[panel].size(), staged.pitch, panels.width, kernels.lanes);
   TileTransform transform(kernels, factors_, kToOutput,
                           cell_steps(tiled.block.output, staged.pitch), output_point,
-                          panels[panel].size(), at(scratch_, worker), panels.width);
+                          panels[panel].size(), at(scratch_, worker), panels.width, {}, most);
   bool finite = true;
   const Index work = transform_work(panels[panel].size());
-  tiles.for_each_tile(tiled, [&](Index, Index cell, Index row) {
-    Lookahead::fetch(worker.later.due(work));
-    finite &= transform(outputs + row * panels.width, staged.data + cell * staged.pitch);
+  tiles.for_each_tile(tiled, most, [&](Index, Index cell, Index row, Index count) {
+    Lookahead::fetch(worker.later.due(count * work));
+    finite &= transform(outputs + row * panels.width, staged.data + cell * staged.pitch, count);
   });
   const OutputWriter<float> writer(kernels, conv, worker.buffers, tiled.block, at(spare_, worker));
   const Range channels = output_channels(group, panel);
