@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "core/validation/checks.h"
+#include "core/validation/conv_pass.h"
+#include "cpu/conv/backend.h"
 #include "cpu/runtime/arena.h"
 #include "torch/frozen_weights.h"
 
@@ -52,6 +54,26 @@ Tensor divisors_of(const Work& work, Device device) {
   return divisors.copied(form);
 }
 
+// For a copy that only moves the channels of floats to the other end.
+std::optional<Plan> plan_transposition(const TensorInfo& from, const TensorInfo& to,
+                                       const Conditions& conditions) {
+  if (from.ndim() < 3 || from.ndim() > 5 || from.shape != to.shape || from.dtype != to.dtype ||
+      !contains(kFloatNames, from.dtype) || is_channels_last(from) == is_channels_last(to)) {
+    return {};
+  }
+  const std::size_t rank = from.ndim() - 2;
+  EpilogueGradProblem problem;
+  problem.dtype = *native_dtype(from.dtype);
+  problem.batch = from.shape[0].value();
+  problem.channels = from.shape[1].value();
+  std::ranges::copy(values(drop(from.shape, 2)), problem.size + kAxes - rank);
+  problem.grad = problem.saved = to_strides(from.strides, rank);
+  problem.result = to_strides(to.strides, rank);
+  const Options& options = *conditions.options;
+  return cpu::plan_copy(
+      problem, {.threads = conditions.threads, .isa = options.isa, .caches = options.caches});
+}
+
 void divide_toward_zero(const Tensor& sums, const Tensor& divisors) {
   static const Signature signature(
       "div_.Tensor_mode(Tensor(a!) self, Tensor other, *, str? rounding_mode) -> Tensor(a!)");
@@ -81,7 +103,7 @@ Job::Job(const Op& op, const Values& values, const Conditions& conditions)
     if (!options.dry_run && op.out < 0) Tensor{results_.back()};
   }
   const Work work = description.work();
-  lay_out(work, values);
+  lay_out(work, values, conditions);
   empty_ = work.empty;
   if (empty_) {
     choice_ = {work.op, work.summary, "none"};
@@ -100,13 +122,18 @@ Job::Job(const Op& op, const Values& values, const Conditions& conditions)
   }
 }
 
-void Job::lay_out(const Work& work, const Values& given) {
+void Job::lay_out(const Work& work, const Values& given, const Conditions& conditions) {
   for (const Work::Input& input : work.inputs) {
     const int position = op_.signature.position(input.argument);
     Allocation form{values(input.form.shape), values(input.form.strides),
                     dtype_code(input.form.dtype), device_};
     inputs_.push_back({position, input.buffer, {}});
-    if (!std::get<Tensor>(given[position]).matches(form)) inputs_.back().copy = std::move(form);
+    const Tensor& tensor = std::get<Tensor>(given[position]);
+    if (tensor.matches(form)) continue;
+    inputs_.back().copy = std::move(form);
+    if (device_.is_cpu() && !work.empty) {
+      inputs_.back().copier = plan_transposition(tensor.info(), input.form, conditions);
+    }
   }
   if (op_.out >= 0) results_[0].strides = values(work.outputs[0].strides);
   for (const Work::Output& output : work.outputs) {
@@ -117,6 +144,14 @@ void Job::lay_out(const Work& work, const Values& given) {
                         op_.signature.position(output.empty_argument), output.empty_value});
   }
   if (!work.divisors.empty()) divisors_ = divisors_of(work, device_);
+}
+
+Tensor Job::copy_of(const Tensor& tensor, const Input& input) const {
+  if (!input.copier) return tensor.copied(*input.copy);
+  Tensor copy(*input.copy);
+  backend_->run(input.copier->run, input.copier->workspace,
+                {const_cast<void*>(tensor.data()), nullptr, copy.mutable_data()}, device_);
+  return copy;
 }
 
 std::vector<Tensor> Job::allocate_results(const Options& options, const Tensor* out) const {
@@ -133,7 +168,7 @@ std::vector<Tensor> Job::compute(const Plan* plan, const Values& values, const O
   Buffers buffers;
   for (const Input& input : inputs_) {
     const Tensor* tensor = &std::get<Tensor>(values[input.position]);
-    if (input.copy) tensor = &copies.emplace_back(tensor->copied(*input.copy));
+    if (input.copy) tensor = &copies.emplace_back(copy_of(*tensor, input));
     buffers.set(input.buffer, const_cast<void*>(tensor->data()));
   }
   for (const Output& output : outputs_) {

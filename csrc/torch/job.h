@@ -20,6 +20,7 @@ class Job {
   struct Input {
     int position, buffer;
     std::optional<Allocation> copy;  // if the plan cannot read the argument as it is
+    std::optional<Plan> copier{};    // where our kernels make that copy faster than torch's
   };
   struct Output {
     int result, buffer;
@@ -28,7 +29,8 @@ class Job {
     double empty_value;
   };
 
-  void lay_out(const Work& work, const Values& values);
+  void lay_out(const Work& work, const Values& values, const Conditions& conditions);
+  Tensor copy_of(const Tensor& tensor, const Input& input) const;
   // With `out`, the first result is written there.
   std::vector<Tensor> allocate_results(const Options& options, const Tensor* out = nullptr) const;
   std::vector<Tensor> compute(const Plan* plan, const Values& values, const Options& options,

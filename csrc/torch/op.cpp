@@ -5,6 +5,7 @@
 #include "core/validation/conv_calls.h"
 #include "core/validation/window_calls.h"
 #include "torch/eager_conv.h"
+#include "torch/eager_window.h"
 
 namespace dilconv::ops {
 namespace {
@@ -79,6 +80,8 @@ std::vector<Op> make_ops() {
       {"window_scatter(Tensor values, Tensor indices, SymInt[] input_size, " + window +
            ") -> Tensor",
        describe_window_scatter},
+      {"window_call(Tensor first, Tensor? second, str call) -> (Tensor, Tensor)", nullptr,
+       window_call},
       {"scan(Tensor input, int dim, str reducer, bool exclusive, bool reverse) -> Tensor",
        describe_scan},
       // result[i] = factors[i] * result[i - 1] + terms[i], from zero.

@@ -18,6 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from dilconv._runtime import host
 from dilconv._runtime.library import native
+from dilconv._runtime.options import options
 
 Op = torch._ops.OpOverload
 Arguments = ParamSpec("Arguments")
@@ -101,20 +102,39 @@ def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def is_first_order() -> bool:
-    """In a backward pass: whether nothing will differentiate, trace or map what it computes."""
-    return not (torch.is_grad_enabled() or _is_transformed() or torch.compiler.is_compiling())
-
-
-def is_watched() -> bool:
-    """In eager mode: whether anything traces, transforms, casts or profiles the ops that run."""
+def is_one_call(grad: Tensor) -> bool:
+    """In a backward pass: whether an op without derivatives serves, since nothing will
+    differentiate, trace or map what it computes. Graphs get one op a gradient, so dead ones drop.
+    """
     return (
-        _is_transformed()
+        type(grad) is Tensor
+        and grad.is_floating_point()
+        and grad.numel() > 0
+        and not (torch.is_grad_enabled() or _is_transformed() or torch.compiler.is_compiling())
+    )
+
+
+def is_plain(input: Any) -> bool:
+    """Whether it is an ordinary CPU tensor that our kernels take first, and nothing traces,
+    transforms, casts or profiles the ops that run.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or type(input) is not Tensor
+        or not input.is_cpu
+        or _is_transformed()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_any_autocast_enabled()
         or torch.autograd._profiler_enabled()
+        or has_torch_function((input,))
+        or options._vendor_first
     )
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for such tensors. What it skips only prepares for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def call(op: Op, *args: Any) -> Any:
@@ -136,7 +156,7 @@ def call(op: Op, *args: Any) -> Any:
     return _differentiable[op._opname](*args)
 
 
-def _is_awaited(node: Any) -> bool:
+def is_awaited(node: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:  # a leaf that autograd.grad asks for, or a call outside the engine
@@ -150,7 +170,7 @@ def wanted_gradients(ctx: Any) -> Sequence[bool]:
     if needed.count(True) == 1 or torch.compiler.is_compiling():
         return needed
     nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [each and _is_awaited(next(nodes)) for each in needed]
+    return [each and is_awaited(next(nodes)) for each in needed]
 
 
 def register_derivatives(

@@ -6,23 +6,15 @@ import torch
 from torch import Tensor
 
 from dilconv._ops import stock
-from dilconv._ops.arguments import (
-    ArgumentError,
-    integer,
-    is_sequence,
-    per_axis,
-    require_below_limit,
-    require_tensor,
-)
+from dilconv._ops.arguments import ArgumentError, integer, require_tensor
 from dilconv._ops.descriptor import PerAxis
 from dilconv._ops.dispatch import call, overridable
-from dilconv._ops.window import ops
+from dilconv._ops.window import eager, ops
 from dilconv._ops.window.composed import widen
+from dilconv._ops.window.geometry import pool_window
 
 
-def _arguments(
-    ndims: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any
-) -> list[tuple[int, ...]]:
+def _arguments(ndims: int, input: Tensor, *window: Any) -> list[tuple[int, ...]]:
     require_tensor("input", input)
     if input.dim() - ndims not in (1, 2):
         raise ArgumentError(
@@ -31,14 +23,7 @@ def _arguments(
         )
     if not torch.jit.is_tracing() and input.shape[-1 - ndims] == 0:
         raise ArgumentError(f"input must have at least 1 channel, got shape {tuple(input.shape)}")
-    if stride is None or (is_sequence(stride) and len(stride) == 0):
-        stride = kernel_size
-    given = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
-    arguments = []
-    for name, value in given.items():
-        arguments.append(per_axis(name, value, ndims))
-        require_below_limit(name, arguments[-1])
-    return arguments
+    return pool_window(ndims, *window)
 
 
 def _autocast(ndims: int, input: Tensor) -> Tensor:
@@ -53,11 +38,12 @@ def _max_pool(
 ) -> Any:
     pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode)
     input = input if return_indices else _autocast(ndims, input)
-    if stock.comes_first(input):
+    result = None if return_indices else eager.pool(input, eager.from_arguments, (False, *pool))
+    if result is None and stock.comes_first(input):
         args: Any = *pool, return_indices
         result = stock.max_pool(ndims, input, *args)
-        if result is not None:
-            return result
+    if result is not None:
+        return result
     return call(ops.max_pool_with_indices if return_indices else ops.max_pool, input, *pool)
 
 
@@ -73,7 +59,9 @@ def _avg_pool(
     if divisor_override is not None:
         divisor_override = integer("divisor_override", divisor_override)
     args: Any = _autocast(ndims, input), *pool, divisor_override
-    result = stock.avg_pool(ndims, *args) if stock.comes_first(input) else None
+    result = eager.pool(input, eager.from_arguments, (True, *args[1:]))
+    if result is None and stock.comes_first(input):
+        result = stock.avg_pool(ndims, *args)
     return call(ops.avg_pool, *args) if result is None else result
 
 

@@ -10,6 +10,7 @@ from torch.nn.modules.pooling import _AvgPoolNd, _MaxPoolNd
 from dilconv import functional
 from dilconv._ops import stock
 from dilconv._ops.descriptor import PerAxis
+from dilconv._ops.window import eager
 from dilconv.nn._dilations import Dilations, pick_dilation
 from dilconv.nn._tools import KnownToTools
 
@@ -35,8 +36,12 @@ class _MaxPool(Dilations, KnownToTools, _MaxPoolNd):
         super().__init__(*window, return_indices, ceil_mode)  # type: ignore[call-arg]
 
     def forward(self, input: Tensor) -> Any:
-        window = self.kernel_size, self.stride, self.padding, self.dilation
-        args: Any = input, *window, self.ceil_mode, self.return_indices
+        window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        if not self.return_indices:
+            output = eager.pool(input, eager.from_attributes, (self._ndims, *window))
+            if output is not None:
+                return output
+        args: Any = input, *window, self.return_indices
         output = stock.max_pool(self._ndims, *args) if stock.comes_first(input) else None
         return type(self)._function(*args) if output is None else output
 
@@ -85,10 +90,11 @@ class _AvgPool(Dilations, KnownToTools, _AvgPoolNd):
         window = self.kernel_size, self.stride, self.padding
         divisor = None if ndims == 1 else self.divisor_override
         counting: Any = self.ceil_mode, self.count_include_pad, divisor
-        if stock.comes_first(input):
+        output = eager.pool(input, eager.from_attributes, (ndims, *window, dilation, *counting))
+        if output is None and stock.comes_first(input):
             output = stock.avg_pool(ndims, input, *window, dilation, *counting)
-            if output is not None:
-                return output
+        if output is not None:
+            return output
         return type(self)._function(input, *window, *counting[: ndims + 1], dilation=dilation)
 
     def extra_repr(self) -> str:

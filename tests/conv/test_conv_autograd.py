@@ -172,21 +172,24 @@ def test_vmap_fused(mapped, scale_shape, device):
     check_vmap(fused("silu"), fused_args(device, scale_shape), mapped)
 
 
-def test_only_the_gradients_asked_for_are_computed(device):
-    """Unless the layer is so tiny that computing them all is quicker than asking."""
-    input, weight, bias = randn(device, (1, 16, 100), (16, 16, 3), 16)
+@pytest.mark.parametrize("length", [100, 12000])
+def test_only_the_gradients_asked_for_are_computed(length, device):
+    """Unless asking takes longer: a small CPU layer's weight and bias go together."""
+    input, weight, bias = randn(device, (1, 16, length), (16, 16, 3), 16)
+    together = length == 100 and device == "cpu"
+    both = ["weight_grad", "epilogue_grad"]
     hidden = 2 * input
-    for target, op in [
-        (input, "input_grad"),
-        (hidden, "input_grad"),
-        (weight, "weight_grad"),
-        (bias, "epilogue_grad"),
+    for target, ops in [
+        (input, ["input_grad"]),
+        (hidden, ["input_grad"]),
+        (weight, both if together else ["weight_grad"]),
+        (bias, both if together else ["epilogue_grad"]),
     ]:
         loss = functional.conv1d(hidden, weight, bias).sum()
         with _planning.recording() as choices:
             torch.autograd.grad(loss, target, retain_graph=True)
             loss.backward(inputs=[target], retain_graph=True)
-        assert [choice.op for choice in choices] == [op, op]
+        assert [choice.op for choice in choices] == 2 * ops
     with _planning.recording() as choices:
         functional.conv1d(input.detach(), weight, bias.detach()).sum().backward()
     assert [choice.op for choice in choices] == ["forward", "weight_grad"]

@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import dilconv
 from dilconv._ops.conv.ops import geometry_text
+from dilconv._ops.window.ops import call_text, max_pool_with_indices
 from dilconv._runtime import planning
 
 GEOMETRY = [1, 1], [1, 1, 1, 1], [1, 1], 1, "explicit"
@@ -35,6 +36,7 @@ CALLS = {
     "avg_pool": ([X], (*POOL, True, None)),
     "avg_pool_backward": ([X], ([8, 8], False, *POOL, True, None)),
     "window_scatter": ([X, INDICES], ([8, 8], *WINDOW)),
+    "window_call": ([X], (None, call_text(max_pool_with_indices, *POOL))),
     "scan": ([X], (1, "sum", False, False)),
     "linear_recurrence": ([X, X], (1, False)),
 }

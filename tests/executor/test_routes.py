@@ -184,3 +184,20 @@ def test_a_layer_has_every_order_of_gradient(layer, frozen):
 def test_geometry_that_is_not_well_formed_is_refused(text):
     with pytest.raises(ValueError, match=r"not well formed|spatial axes"):
         torch.ops.dilconv.conv_forward(torch.ones(1, 1, 3), torch.ones(1, 1, 3), None, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "conv 1,",
+        "max_pool 2, 2, 0, 1,",
+        "max_pool 2, 2, 0, 1, 0",
+        "max_pool 2, x, 0, 1, False",
+        "max_pool 2, 2, 0, 1, False 1",
+        "avg_pool 2, 2, 0, 1, False True 99999999999999999999",
+    ],
+)
+def test_a_window_call_that_is_not_well_formed_is_refused(text):
+    with pytest.raises(ValueError, match="not well formed"):
+        torch.ops.dilconv.window_call(torch.ones(1, 1, 3), None, text)

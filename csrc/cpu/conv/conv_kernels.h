@@ -254,6 +254,9 @@ struct Kernels {
   TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
                             [winograd::kMostPoints + 1] = {};
 
+  // kToOutput of F(2,2) and F(2,3) by their number of points, on int32 sums, which they halve.
+  TransformKernel halving_transforms[5] = {};
+
   void (*transform_input)(const InputTransform<Real>&, Real* staged, const Patch&) = nullptr;
 
   // Counts are multiples of `lanes` from here on.

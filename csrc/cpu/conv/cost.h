@@ -21,7 +21,8 @@ constexpr double kForkCycles = 6000;   // one round of tasks on two threads
 // The threads worth waking for this many multiply-adds.
 inline int workers_for(const Conv& conv, const Settings& settings) {
   const double per_output = conv.in_channels * static_cast<double>(conv.taps()) + 64;
-  const double work = conv.outputs() * conv.groups * conv.out_channels * per_output;
+  // Reading a weight takes as long as multiplying a few positions by it.
+  const double work = (conv.outputs() + 3) * conv.groups * conv.out_channels * per_output;
   return workers_worth_waking(work, settings.threads);
 }
 

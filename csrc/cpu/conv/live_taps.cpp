@@ -33,20 +33,6 @@ std::vector<Span> row_tiles(const Conv& conv, const Block& block, Index most, In
   return tiles;
 }
 
-void tap_segments(const Conv& conv, const Block& block, const std::array<Range, kAxes>& taps,
-                  Index cell_pitch, Index tap_pitch, Index depth, std::vector<Segment>& segments) {
-  segments.clear();
-  for (Index z = taps[0].begin; z < taps[0].end; ++z) {
-    for (Index y = taps[1].begin; y < taps[1].end; ++y) {
-      for (Index x = taps[2].begin; x < taps[2].end; ++x) {
-        const Index cell = z * block.tap_cells(0) + y * block.tap_cells(1) + x * block.tap_cells(2);
-        const Index tap = (z * conv.axes[1].taps + y) * conv.axes[2].taps + x;
-        segments.push_back({cell * cell_pitch, tap * tap_pitch, depth});
-      }
-    }
-  }
-}
-
 void for_each_live_stretch(const Conv& conv, const Block& block, Index depth,
                            const std::function<void(Index, std::vector<Segment>&)>& visit) {
   struct Stretch {

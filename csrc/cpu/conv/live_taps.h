@@ -1,7 +1,6 @@
 // Which taps of a block's outputs miss the padding, in the forms that kernels take.
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "cpu/conv/blocking.h"
@@ -20,11 +19,6 @@ std::vector<Span> live_spans(const Conv& conv, const Block& block, int axis);
 // A row cut into tiles of at most `most` outputs, evenly in multiples of `multiple`. A tile's taps
 // are those that any of its outputs needs.
 std::vector<Span> row_tiles(const Conv& conv, const Block& block, Index most, Index multiple);
-
-// One segment per tap of a box of taps: `a` is the tap's cell after an output's first, times
-// `cell_pitch`, and `b` its number in the kernel, times `tap_pitch`.
-void tap_segments(const Conv& conv, const Block& block, const std::array<Range, kAxes>& taps,
-                  Index cell_pitch, Index tap_pitch, Index depth, std::vector<Segment>& segments);
 
 // Walks a block's outputs about `depth` at a time, and calls visit(tap, segments) for each tap
 // with the stretches of them in which it is live: `a` is the first input cell, `b` the first

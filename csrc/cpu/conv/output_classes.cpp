@@ -110,11 +110,11 @@ OutputClasses::OutputClasses(const Conv& conv, const Conv& windows, const Block&
     window_steps[a] = conv.upsampling(a) * outputs.slot[a];
   }
   classes.reserve(spans[0].size() * spans[1].size() * spans[2].size());
-  rows.resize(block.output.cells() * conv.upsampling());
+  rows = std::make_unique_for_overwrite<RowPair[]>(block.output.cells() * conv.upsampling());
   const RowPair step{block.jumps[2] * inputs.slot[2], window_steps[2]};
-  RowPair* next = rows.data();
+  RowPair* next = rows.get();
   const auto add_class = [&](const ResidueSpan& zs, const ResidueSpan& ys, const ResidueSpan& xs) {
-    const Index first = next - rows.data();
+    const Index first = next - rows.get();
     const RowPair corner{inputs.origin + xs.slots.begin * step.a,
                          outputs.origin + xs.slots.begin * step.c + zs.residue * outputs.slot[0] +
                              ys.residue * outputs.slot[1] + xs.residue * outputs.slot[2]};
@@ -132,7 +132,7 @@ OutputClasses::OutputClasses(const Conv& conv, const Conv& windows, const Block&
     }
     const Index kernel_origin = zs.kernel_origin * kernel_pitches[0] +
                                 ys.kernel_origin * kernel_pitches[1] + xs.kernel_origin;
-    classes.push_back({{zs.taps, ys.taps, xs.taps}, kernel_origin, {first, next - rows.data()}});
+    classes.push_back({{zs.taps, ys.taps, xs.taps}, kernel_origin, {first, next - rows.get()}});
     live_taps += classes.back().rows.size() * classes.back().tap_count();
   };
   for (const ResidueSpan& zs : spans[0]) {

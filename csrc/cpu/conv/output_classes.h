@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <vector>
 
 #include "cpu/conv/blocking.h"
@@ -61,8 +62,8 @@ class OutputClasses {
   }
 
   std::vector<Class> classes;
-  std::vector<RowPair> rows;  // the offsets of each output's window, and of the output
-  double live_taps = 0;       // over all outputs
+  std::unique_ptr<RowPair[]> rows;  // the offsets of each output's window, and of the output
+  double live_taps = 0;             // over all outputs
 
  private:
   Index input_steps_[kAxes], kernel_steps_[kAxes];  // per tap of the window

@@ -12,11 +12,40 @@ namespace {
 
 thread_local std::optional<std::vector<RoundTimes>> timed_rounds;
 
-// Neighbouring tasks share input rows and output pages, so workers take runs that start long and
-// shrink.
-Index end_of_run(Index first, Index tasks, int workers) {
-  return first + std::max<Index>((tasks - first) / (2 * workers), 1);
-}
+// Deals tasks out. Each worker has a stretch of its own, so that from one layer or call to the next
+// it meets the same part of a tensor, which its caches may still hold. When that is done, it helps
+// the others.
+class Shares {
+ public:
+  Shares(Index tasks, int workers) : shares_(workers) {
+    for (int w = 0; w < workers; ++w) {
+      shares_[w].next.store(ceil_div(tasks * w, workers), std::memory_order_relaxed);
+      shares_[w].end = ceil_div(tasks * (w + 1), workers);
+    }
+  }
+
+  // Empty when none is left. `passed` counts the shares that this worker has found empty.
+  Range take(int worker, int& passed) {
+    for (; passed < std::ssize(shares_); ++passed) {
+      Share& share = shares_[(worker + passed) % shares_.size()];
+      // Neighbouring tasks share input rows and output pages, so runs start long and shrink.
+      for (Index first = share.next.load(std::memory_order_relaxed); first < share.end;) {
+        const Index last = first + std::max<Index>((share.end - first) / 3, 1);
+        if (share.next.compare_exchange_weak(first, last, std::memory_order_relaxed)) {
+          return {first, last};
+        }
+      }
+    }
+    return {};
+  }
+
+ private:
+  struct alignas(128) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+  std::vector<Share> shares_;
+};
 
 double thread_seconds() {
   timespec now;
@@ -29,12 +58,14 @@ RoundTimes time_round(int workers, Index tasks, TaskFunction call, const void* b
   std::vector<double> busy(workers);
   const double start = thread_seconds();
   double before = start;
-  for (Index first = 0; first < tasks;) {
-    for (const Index last = end_of_run(first, tasks, workers); first < last; ++first) {
-      call(body, first, 0);
-    }
+  Shares shares(tasks, workers);
+  for (Index left = tasks; left > 0;) {
+    const auto worker = std::ranges::min_element(busy);
+    int passed = 0;
+    const Range run = shares.take(static_cast<int>(worker - busy.begin()), passed);
+    for (Index task = run.begin; task < run.end; ++task, --left) call(body, task, 0);
     const double now = thread_seconds();
-    *std::ranges::min_element(busy) += now - std::exchange(before, now);
+    *worker += now - std::exchange(before, now);
   }
   return {workers, tasks, before - start, std::ranges::max(busy)};
 }
@@ -57,12 +88,11 @@ void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call
     for (Index task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
-  std::atomic<Index> next{0};
+  Shares shares(tasks, workers);
   const auto work = [&](int worker) {
-    for (Index first = next.load(std::memory_order_relaxed); first < tasks;) {
-      const Index last = end_of_run(first, tasks, workers);
-      if (!next.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
-      for (; first < last; ++first) call(body, first, worker);
+    int passed = 0;
+    for (Range run; !(run = shares.take(worker, passed)).empty();) {
+      for (Index task = run.begin; task < run.end; ++task) call(body, task, worker);
     }
   };
   launch.parallel(workers, std::cref(work));

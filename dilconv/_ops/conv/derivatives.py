@@ -60,16 +60,6 @@ def _layout_for(ctx: Any, operand: Tensor | None) -> tuple:
     return ctx.absent[: len(ctx.absent) // 2], ctx.absent[len(ctx.absent) // 2 :]
 
 
-def is_one_call(grad: Tensor) -> bool:
-    """Whether `ops.conv_backward` serves. Graphs get one op a gradient, so that dead ones drop."""
-    return (
-        type(grad) is Tensor
-        and grad.is_floating_point()
-        and grad.numel() > 0
-        and dispatch.is_first_order()
-    )
-
-
 def _pass(written: int, operands: dict[int, Tensor], geometry: Sequence, layout: tuple) -> Tensor:
     if written == _OUTPUT:
         return call(ops.conv, operands[_INPUT], operands[_WEIGHT], None, *geometry)
@@ -102,7 +92,7 @@ def pass_gradients(
     overhang = [0]
     if op is ops.conv_transpose:
         overhang = [extra // s for extra, s in zip(ctx.rest[5], geometry[0], strict=True)]
-    if biased and not any(overhang) and is_one_call(grad):
+    if biased and not any(overhang) and dispatch.is_one_call(grad):
         mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
         rest = ops.geometry_text(*ctx.rest), mask, ctx.absent, "none", 0.0
         return ops.conv_backward(grad, *saved, None, *rest)[:3]
@@ -200,7 +190,7 @@ def _fused_backward(
     grads: list[Any] = [None] * 6
     kept_grad = kept_grad if ctx.kept else None
     unscaled = conv_scales is None and side_scales is None and ctx.conv_scale == 1
-    if unscaled and kept_grad is None and grad is not None and is_one_call(grad):
+    if unscaled and kept_grad is None and grad is not None and dispatch.is_one_call(grad):
         through_side = wanted[3] and activated is not None
         mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2] + 8 * through_side
         rest = ops.geometry_text(*ctx.geometry), mask, ctx.absent, ctx.activation, ctx.slope

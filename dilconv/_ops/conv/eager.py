@@ -5,18 +5,17 @@ Whatever it passes over goes through `dispatch.call`, to the same kernels.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from dilconv._ops import dispatch
 from dilconv._ops.arguments import SIZE_LIMIT, per_axis
 from dilconv._ops.conv import derivatives, ops
 from dilconv._ops.descriptor import parse_geometry
-from dilconv._runtime.options import options
 
 _OPERANDS = Tensor, torch.nn.Parameter, type(None)
 _forward, _backward = ops.conv_forward._op, ops.conv_backward._op
@@ -49,6 +48,30 @@ def from_attributes(
     return from_arguments(*parse_geometry(ndims, stride, padding, dilation, groups), *extra)
 
 
+# Under `autograd.grad`, each leaf that the engine wants takes 30 microseconds to ask about. So a
+# tiny layer computes all its gradients, and a small one those of its weight and bias together.
+# The limits are on the gradient's element count times the weight's, and on the multiplications.
+_TINY, _SMALL = 1 << 18, 1 << 23
+
+
+def _wanted_gradients(ctx: Any, grad: Tensor, weight: Tensor | None) -> Sequence[bool]:
+    needed = ctx.needs_input_grad
+    if not needed[1] or torch.compiler.is_compiling():
+        return dispatch.wanted_gradients(ctx)
+    pairs = grad.numel() * math.prod(ctx.absent[: grad.dim()] if weight is None else weight.shape)
+    if pairs <= _TINY:
+        return needed
+    if pairs > _SMALL * grad.shape[1]:
+        return dispatch.wanted_gradients(ctx)
+    nodes = ctx.next_functions
+    # The engine wants at least one gradient.
+    if not needed[0] or not dispatch.is_awaited(nodes[0][0]):
+        return False, *needed[1:]
+    if dispatch.is_awaited(nodes[1][0]):
+        return needed
+    return True, False, needed[2] and dispatch.is_awaited(nodes[2][0]), False
+
+
 class DilconvConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
@@ -62,36 +85,21 @@ class DilconvConv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         input, weight = saved = ctx.saved_tensors
         text, op, ctx.rest = ctx.geometry
-        wanted = ctx.needs_input_grad
-        if weight is None or grad.numel() * weight.numel() > _TINY:
-            wanted = dispatch.wanted_gradients(ctx)
-        if derivatives.is_one_call(grad):
+        wanted = _wanted_gradients(ctx, grad, weight)
+        if dispatch.is_one_call(grad):
             mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
             return _backward(grad, input, weight, None, text, mask, ctx.absent, "none", 0.0)
         return (*derivatives.pass_gradients(op, ctx, saved, wanted, grad), None, None)[:4]
 
 
-# Asking the engine which gradients it wants can take longer than computing them all does, while
-# the element counts of the gradient and the weight multiply to less than this.
-_TINY = 1 << 18
-# `Function.apply` only prepares for torch.func, which never gets here.
-_apply = super(torch.autograd.Function, DilconvConv).apply  # type: ignore[misc]
+_apply = dispatch.plain_apply(DilconvConv)
 
 
 def convolve(
     input: Any, weight: Any, bias: Any, parse: Callable[..., _Geometry | None], given: tuple
 ) -> Tensor | None:
     """With the geometry `parse(*given)`. None if the call must take the general way."""
-    if (
-        torch.compiler.is_compiling()
-        or type(input) is not Tensor
-        or not input.is_cpu
-        or dispatch.is_watched()
-        or type(weight) not in _OPERANDS
-        or type(bias) not in _OPERANDS
-        or has_torch_function((input,))
-        or options._vendor_first
-    ):
+    if not dispatch.is_plain(input) or type(weight) not in _OPERANDS or type(bias) not in _OPERANDS:
         return None
     try:
         geometry = parse(*given)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dilconv._ops.arguments import integer, require_below_limit
+from dilconv._ops.arguments import integer, is_sequence, per_axis, require_below_limit
 
 Sizes = Sequence[int]
 
@@ -92,6 +92,20 @@ def window_arguments(axes: Sequence[Axis]) -> tuple[list[int], ...]:
         [axis.dilation for axis in axes],
         padding,
     )
+
+
+def pool_window(
+    ndims: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any
+) -> list[tuple[int, ...]]:
+    """A pool's first four arguments as users spell them, with one integer per axis."""
+    if stride is None or (is_sequence(stride) and len(stride) == 0):
+        stride = kernel_size
+    given = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
+    window = []
+    for name, value in given.items():
+        window.append(per_axis(name, value, ndims))
+        require_below_limit(name, window[-1])
+    return window
 
 
 def pool_axes(

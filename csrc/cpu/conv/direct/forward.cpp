@@ -210,7 +210,7 @@ class DirectForward : public Driver<Real> {
                                         : CellOffsets::staged(block.output, panels_.width));
     const Region region =
         Region::input(source(), block, row_taps_ > 1 ? Zeros::in_live_rows : Zeros::none);
-    const Region following = next_index < blocking.count()
+    const Region following = next_index < blocking.count() && lies_far(conv, kInput)
                                  ? Region::input(source(), blocking.block(next_index), Zeros::none)
                                  : Region();
     const Staged<Real> staged{workspace.at(inputs_, launch, worker), pitch_};
@@ -265,7 +265,7 @@ class DirectForward : public Driver<Real> {
           product.start = chunk == 0 && multiplier_.unsigned_a ? offset : nullptr;
           if (product.start) weights_.find_offset(weights, part, segments, offset);
           product.rows = outputs.rows.size();
-          product.row_pairs = sorted.rows.data() + outputs.rows.begin;
+          product.row_pairs = sorted.rows.get() + outputs.rows.begin;
           multiply_in_stages(multiplier_, product, segments, kLongestReduction);
         }
         if (!last_chunk) continue;

@@ -1,5 +1,5 @@
-// Passes that visit each output once: the epilogue's gradient, and the epilogue of a zero sum.
-// They stage tensors the way round that their result is stored.
+// Passes that visit each output once: the epilogue's gradient, the epilogue of a zero sum, and a
+// change of layout. They stage tensors the way round that their result is stored.
 #include <numeric>
 
 #include "cpu/conv/backend.h"
@@ -66,6 +66,27 @@ struct Fill : Pointwise<Real> {
   }
 };
 
+// Its Conv has the source for output and the copy for side.
+template <class Real>
+struct Copy : Pointwise<Real> {
+  using Base = Pointwise<Real>;
+  using Base::blocking, Base::chunks, Base::conv, Base::kernels, Base::workspace;
+
+  Copy(const Conv& problem, const Settings& settings) : Base(problem, settings, problem.side) {}
+
+  void run(const Buffers& buffers, const Launch& launch) const {
+    const Index tasks = chunks.count * blocking.count();
+    for_each_task(launch, workspace.workers(), tasks, [&](Index task, int worker) {
+      const auto [chunk, index] = this->split(task, chunks.count);
+      const Block block = blocking.block(index);
+      const Staged<Real> values = this->staged(this->first, launch, worker);
+      Region::output(conv, conv.output, block).load(kernels, buffers[kGrad], chunks[chunk], values);
+      Region::output(conv, conv.side, block)
+          .store(kernels, buffers[kResult], chunks[chunk], values);
+    });
+  }
+};
+
 // Its Conv has the saved tensor for input, the gradient for output and the result for side.
 template <class Real>
 struct EpilogueGrad : Pointwise<Real> {
@@ -122,15 +143,7 @@ struct EpilogueGrad : Pointwise<Real> {
   SplitSums<Real> sums;
 };
 
-}  // namespace
-
-Plan plan_fill(const Conv& conv, const Settings& settings) {
-  Conv one_tap = conv;
-  one_tap.in_channels = 1;
-  return make_plan<Fill>("fill", one_tap, settings);
-}
-
-std::vector<Plan> plan_epilogue_grad(const EpilogueGradProblem& problem, const Settings& settings) {
+Conv as_conv(const EpilogueGradProblem& problem) {
   ConvProblem conv;
   conv.dtype = problem.dtype;
   conv.batch = problem.batch;
@@ -140,7 +153,23 @@ std::vector<Plan> plan_epilogue_grad(const EpilogueGradProblem& problem, const S
   conv.output = problem.grad;
   conv.side = problem.result;
   conv.epilogue = {problem.activation, problem.negative_slope};
-  return {make_plan<EpilogueGrad>("direct", to_conv(conv), settings)};
+  return to_conv(conv);
+}
+
+}  // namespace
+
+Plan plan_fill(const Conv& conv, const Settings& settings) {
+  Conv one_tap = conv;
+  one_tap.in_channels = 1;
+  return make_plan<Fill>("fill", one_tap, settings);
+}
+
+std::vector<Plan> plan_epilogue_grad(const EpilogueGradProblem& problem, const Settings& settings) {
+  return {make_plan<EpilogueGrad>("direct", as_conv(problem), settings)};
+}
+
+Plan plan_copy(const EpilogueGradProblem& problem, const Settings& settings) {
+  return make_plan<Copy>("copy", as_conv(problem), settings);
 }
 
 }  // namespace dilconv::cpu

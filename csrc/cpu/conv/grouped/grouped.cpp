@@ -30,9 +30,11 @@ struct Grouped : Driver<Real> {
         chunks(conv.groups, sets * kernels.lanes, kernels.lanes),
         input_pitch(pitch_of(conv.in_channels)),
         output_pitch(pitch_of(conv.out_channels)) {
-    // Cells a multiple of 2 KiB apart would all compete for two sets of the nearest cache.
+    // Cells a multiple of 2 KiB apart would all compete for two sets of the nearest cache, unless
+    // a tile takes each of them whole lines at a time.
     const bool may_view = conv.groups % kernels.lanes == 0 &&
-                          conv.groups * sizeof(Real) % 2048 != 0 && !conv.dilated();
+                          (conv.groups * sizeof(Real) % 2048 != 0 || is_depthwise()) &&
+                          !conv.dilated();
     views_input = may_view && conv.in_channels == 1 && windows.addresses_in_place();
     views_output = may_view && conv.out_channels == 1 && conv.holds_vectors(conv.output);
     const double input_bytes = 1.0 * sizeof(Real) * conv.batch * conv.groups * conv.input_cells();
@@ -49,6 +51,7 @@ struct Grouped : Driver<Real> {
     sums = workspace.template per_worker<Real>(output_size);
   }
 
+  bool is_depthwise() const { return conv.in_channels * conv.out_channels == 1; }
   Index pitch_of(Index channels) const {
     const Index width = chunks.width * channels;
     return width * sizeof(Real) <= 128 ? width : spread_pitch<Real>(width);
@@ -243,7 +246,7 @@ class GroupedForward : public Grouped<Real> {
     std::vector<RowPair> terms;
     for (const OutputClasses::Class& outputs : sorted.classes) {
       this->list_terms(sorted, outputs, terms);
-      product.rows = sorted.rows.data() + outputs.rows.begin;
+      product.rows = sorted.rows.get() + outputs.rows.begin;
       product.row_count = outputs.rows.size();
       const auto count = static_cast<Index>(terms.size());
       for (Index done = 0; done == 0 || done < count; done += kLongestReduction) {
@@ -333,7 +336,7 @@ class GroupedWeightGrad : public Grouped<Real> {
       product.row_count = terms.size();
       const Chunks stages(outputs.rows.size(), kDepth, 1);
       for (Index stage = 0; stage < stages.count; ++stage) {
-        product.steps = sorted.rows.data() + outputs.rows.begin + stages[stage].begin;
+        product.steps = sorted.rows.get() + outputs.rows.begin + stages[stage].begin;
         product.step_count = stages[stage].size();
         kernels.multiply_lanes(product);
       }

@@ -11,7 +11,6 @@
 namespace dilconv::cpu::DILCONV_TARGET {
 
 constexpr int kLaneColumns = 4, kLaneRows = 8;
-constexpr Index kAheadBytes = 2048;
 constexpr int lane_rows(int columns) { return std::min(kLaneRows, 12 / columns); }
 
 // The shorter side of the tile is held in registers while the other passes by.

@@ -3,7 +3,7 @@
 // Positions of the output gradient, held, times the weight, streamed, give each position's whole
 // window: a column for every channel and tap, whatever its residue. The windows are then added up
 // in a staged block of the result. A task owns its block, so it also multiplies the positions
-// around it whose windows reach in.
+// around it whose windows reach in, unless all were multiplied beforehand.
 #include "cpu/conv/matrix/passes.h"
 #include "cpu/conv/staging/output_writer.h"
 
@@ -81,10 +81,12 @@ class MatrixFold : public Driver<Real> {
     double with_padding = 1;  // which Blocking counts, but is never staged
     for (const Axis& axis : windows.axes)
       with_padding *= (axis.output + axis.taps - 1.0) / axis.input;
-    blocking = Blocking(
-        windows, {.inputs = staged_cells<Real>(conv.in_channels) * std::max(with_padding, 1.0),
-                  .outputs = std::max(cells / conv.upsampling(), 16.0),
-                  .run_overhead = 2 * run_overhead(conv)});
+    blocking =
+        Blocking(windows, {.inputs = schedule.multiplied ? HUGE_VAL
+                                                         : staged_cells<Real>(conv.in_channels) *
+                                                               std::max(with_padding, 1.0),
+                           .outputs = std::max(cells / conv.upsampling(), 16.0),
+                           .run_overhead = 2 * run_overhead(conv)});
     // The first block's windows, as if none of its positions were outside the tensor.
     Block largest = blocking.block(0);
     Index reach = largest.input.batch.size();
@@ -96,31 +98,10 @@ class MatrixFold : public Driver<Real> {
     }
     largest.input.row = largest.input.axes[2].size();
     largest = pointwise_block(largest.input);
-    positions_.reserve(workspace, largest, conv.in_channels);
     const Index size = planar_ ? channels * pitch_of(reach, channels, false)
                                : reach * pitch_of(reach, channels, false) + kernels.lanes;
     sums_ = workspace.template per_worker<Real>(size);
     spare_ = workspace.template per_worker<Real>(size);
-
-    const Index count = largest.input.cells(), length = stretch_length(outs_[0]);
-    const double held = Multiply::most_held(*this, schedule.form, conv.in_channels);
-    strip_ = std::min(count, Chunks(count, std::min(held, 192.0), kProductRows).width);
-    panel_ = Multiply::panel_width(kernels, length);
-    width_ = Chunks(length,
-                    std::max<double>(std::min(near_room<Real>(conv, 0.2, strip_), 2048.0), panel_),
-                    panel_)
-                 .width;
-    products_pitch_ = width_ <= 32 ? width_ : spread_pitch<Real>(width_);
-    products_ = workspace.template per_worker<Real>(strip_ * products_pitch_ + kernels.lanes);
-    if (schedule.packs_ahead) {
-      packed.reserve(sets * slabs() * slab_size(), settings, workspace,
-                     {conv.groups, outs_.width, width_, panel_, schedule.order.taps_outer, -1});
-    }
-    typename Unfolding<Real>::Tables tables;
-    const Range ins{0, conv.in_channels};
-    multiplication_ =
-        Multiply(*this, schedule.form, positions_.describe(largest, ins, tables).part({0, strip_}),
-                 weights(nullptr, nullptr, 0, 0));
 
     double multiplied = conv.batch;  // positions, over all blocks
     for (int a = 0; a < kAxes; ++a) {
@@ -128,26 +109,21 @@ class MatrixFold : public Driver<Real> {
       const Index cuts = ceil_div(axis.output, blocking.block(0).outputs[a]) - 1;
       multiplied *= axis.input + cuts * std::min(axis.taps - 1, axis.input);
     }
+    width_ = stretch_length(outs_[0]);
     const double columns = 1.0 * conv.groups * conv.out_channels * conv.taps();
     const double run = planar_ ? conv.axes[2].taps : channels;
-    const double pieces = columns / run * std::ceil(run / kernels.lanes);
-    const double blocks = blocking.count(), strips = std::max(multiplied / strip_, blocks);
-    const double weight_bytes = sizeof(Real) * columns * conv.in_channels;
+    const double pieces = columns / run * std::ceil(run / kernels.lanes), blocks = blocking.count();
+    const double multiplying =
+        schedule.multiplied ? 0 : plan_products(settings, largest, multiplied);
     const double work =
-        strips * (columns / std::min(width_, length) * multiplication_.cycles() +
-                  weight_reading_cycles(conv, weight_bytes, strip_)) +
+        multiplying +
         multiplied * std::max((conv.axes[2].output < kernels.lanes ? 9 : 3) * pieces,
                               14.0 * sets * slabs()) +
         blocks * 5 * columns +
-        sets * (2 * blocks * kBlockCycles +
-                positions_.cycles(kernels, largest, ins, {multiplied, 1.0 * largest.input.row, 1}) +
-                1.3 * copy_cycles(kernels, conv, conv.output, upsampled_traffic(conv, blocking),
-                                  channels, planar_));
-    this->cycles = elapsed(work, sets * blocks, workspace.workers());
-    if (schedule.packs_ahead) {
-      this->cycles +=
-          this->packing_cycles(2.0 * packed.bytes() / sizeof(Real) / kernels.lanes, sets * slabs());
-    }
+        sets * (2 * blocks * kBlockCycles + 1.3 * copy_cycles(kernels, conv, conv.output,
+                                                              upsampled_traffic(conv, blocking),
+                                                              channels, planar_));
+    this->cycles += elapsed(work, sets * blocks, workspace.workers());
   }
 
   void pack_weights(const Buffers& buffers, const Launch& launch) const {
@@ -171,6 +147,43 @@ class MatrixFold : public Driver<Real> {
  private:
   static constexpr Index kColumns = 256;  // enough to repay making the positions ready
 
+  // For blocks like `largest`, with so many positions in all. Returns the cycles of one thread.
+  double plan_products(const Settings& settings, const Block& largest, double multiplied) {
+    const Index sets = conv.groups * outs_.count;
+    positions_.reserve(workspace, largest, conv.in_channels);
+    const Index count = largest.input.cells(), length = stretch_length(outs_[0]);
+    const double held = Multiply::most_held(*this, schedule_.form, conv.in_channels);
+    strip_ = std::min(count, Chunks(count, std::min(held, 192.0), kProductRows).width);
+    panel_ = Multiply::panel_width(kernels, length);
+    width_ = Chunks(length,
+                    std::max<double>(std::min(near_room<Real>(conv, 0.2, strip_), 2048.0), panel_),
+                    panel_)
+                 .width;
+    products_pitch_ = width_ <= 32 ? width_ : spread_pitch<Real>(width_);
+    products_ = workspace.template per_worker<Real>(strip_ * products_pitch_ + kernels.lanes);
+    if (schedule_.packs_ahead) {
+      packed.reserve(sets * slabs() * slab_size(), settings, workspace,
+                     {conv.groups, outs_.width, width_, panel_, schedule_.order.taps_outer, -1});
+    }
+    typename Unfolding<Real>::Tables tables;
+    const Range ins{0, conv.in_channels};
+    multiplication_ =
+        Multiply(*this, schedule_.form, positions_.describe(largest, ins, tables).part({0, strip_}),
+                 weights(nullptr, nullptr, 0, 0));
+
+    if (schedule_.packs_ahead) {
+      this->cycles =
+          this->packing_cycles(2.0 * packed.bytes() / sizeof(Real) / kernels.lanes, sets * slabs());
+    }
+    const double columns = 1.0 * conv.groups * conv.out_channels * conv.taps();
+    const double strips = std::max<double>(multiplied / strip_, blocking.count());
+    const double weight_bytes = sizeof(Real) * columns * conv.in_channels;
+    return strips * (columns / std::min(width_, length) * multiplication_.cycles() +
+                     weight_reading_cycles(conv, weight_bytes, strip_)) +
+           sets *
+               positions_.cycles(kernels, largest, ins, {multiplied, 1.0 * largest.input.row, 1});
+  }
+
   // A set of channels is one stretch of the weight's columns or, if taps are outermost and the set
   // is not all channels, one for each tap. A slab is `width_` columns of a stretch.
   Index stretches() const { return !planar_ && outs_.count > 1 ? conv.taps() : 1; }
@@ -184,19 +197,23 @@ class MatrixFold : public Driver<Real> {
                         stretch_length(outs_[set % outs_.count]));
   }
 
+  // Among its group's.
+  Index first_column(Index set, Index slab) const {
+    const Index first = outs_[set % outs_.count].begin;
+    return first * (schedule_.order.taps_outer ? 1 : conv.taps()) +
+           slab / slabs_per_stretch() * conv.out_channels + slab_columns(set, slab).begin;
+  }
+
   bool far_weights() const {
     return is_far(conv.caches, 1.0 * sizeof(Real) * conv.groups * conv.out_channels *
                                    conv.in_channels * conv.taps());
   }
   Operand stored_weights(const void* weight, Index set, Index slab) const {
-    const Range columns = slab_columns(set, slab);
     const Index step = schedule_.order.step;
-    const Index first = set / outs_.count * conv.weight_group +
-                        outs_[set % outs_.count].begin * conv.weight.batch +
-                        (slab / slabs_per_stretch() * conv.out_channels + columns.begin) * step;
+    const Index first = set / outs_.count * conv.weight_group + first_column(set, slab) * step;
     return {weight,
             conv.dtype,
-            {columns.size(), first, step},
+            {slab_columns(set, slab).size(), first, step},
             {conv.in_channels, 0, conv.weight.channel},
             far_weights()};
   }
@@ -266,18 +283,32 @@ class MatrixFold : public Driver<Real> {
         schedule_.order.digits(conv, outs.size(), planar_ ? sums.pitch : 1, strides)
             .offsets(landing.terms);
 
+    std::vector<ScatterPiece> pieces;
+    // False for a slab without columns.
+    const auto list_slab = [&](Index slab) {
+      const Range columns =
+          shifted(slab_columns(set, slab), slab / slabs_per_stretch() * outs.size());
+      if (!columns.empty()) list_pieces(terms.part(columns), kernels.lanes, pieces);
+      return !columns.empty();
+    };
+    if (schedule_.multiplied) {
+      for (Index slab = 0; slab < slabs() && list_slab(slab); ++slab) {
+        const Index column =
+            set / outs_.count * conv.out_channels * conv.taps() + first_column(set, slab);
+        add_products(static_cast<const Real*>(buffers[kInput]) + column, block.positions, windows,
+                     pieces, sums.data);
+      }
+      return;
+    }
+
     const Range ins = shifted({0, conv.in_channels}, set / outs_.count * conv.in_channels);
     const Operand positions = positions_.fetch(*this, buffers, launch, worker,
                                                pointwise_block(block.positions), ins, tables);
     const Real* const packed_weight = packed.at(buffers, workspace, launch);
     Real* const products = workspace.at(products_, launch, worker);
     const Chunks strips(windows.count, strip_, 1);
-    std::vector<ScatterPiece> pieces;
     for (Index slab = 0; slab < slabs(); ++slab) {
-      const Range columns = slab_columns(set, slab);
-      if (columns.empty()) continue;
-      list_pieces(terms.part(shifted(columns, slab / slabs_per_stretch() * outs.size())),
-                  kernels.lanes, pieces);
+      if (!list_slab(slab)) continue;
       for (Index s = 0; s < strips.count; ++s) {
         Lookahead later = this->new_lookahead(launch, worker);
         const Index next = set * slabs() + slab + 1;
@@ -296,6 +327,23 @@ class MatrixFold : public Driver<Real> {
     }
   }
 
+  // Adds windows that were multiplied beforehand, a row of positions at a time.
+  void add_products(const Real* products, const Box& positions, const Offsets& windows,
+                    const std::vector<ScatterPiece>& pieces, Real* sums) const {
+    const Index pitch = conv.groups * conv.out_channels * conv.taps();
+    const auto& [zs, ys, xs] = positions.axes;
+    Range row{0, xs.size()};
+    for (Index n = positions.batch.begin; n < positions.batch.end; ++n) {
+      for (Index z = zs.origin; z < zs.origin + zs.size(); ++z) {
+        for (Index y = ys.origin; y < ys.origin + ys.size(); ++y, row = shifted(row, xs.size())) {
+          const Index line = (n * conv.axes[0].input + z) * conv.axes[1].input + y;
+          kernels.scatter_add({products + (line * conv.axes[2].input + xs.origin) * pitch, pitch,
+                               sums, windows.part(row), pieces.data(), std::ssize(pieces)});
+        }
+      }
+    }
+  }
+
   MatrixSchedule schedule_;
   bool planar_;  // the sums
   Unfolding<Real> positions_;
@@ -306,6 +354,19 @@ class MatrixFold : public Driver<Real> {
 };
 
 }  // namespace
+
+Conv multiplying_positions(const Conv& conv, TermOrder order) {
+  Conv pointwise = reading_positions(conv);
+  pointwise.epilogue = {};
+  pointwise.out_channels *= conv.taps();
+  pointwise.weight = {order.step, conv.weight.channel};
+  pointwise.output = {pointwise.groups * pointwise.out_channels, 1};
+  for (int a = kAxes - 1; a >= 0; --a) {
+    pointwise.output.spatial[a] = pointwise.output.batch;
+    pointwise.output.batch *= pointwise.axes[a].output;
+  }
+  return pointwise;
+}
 
 Plan plan_matrix_fold(const Conv& conv, const Settings& settings, const MatrixSchedule& schedule) {
   return make_plan<MatrixFold>("matrix", conv, settings, schedule);

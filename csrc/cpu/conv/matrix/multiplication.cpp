@@ -159,8 +159,8 @@ auto Multiplication<Real>::access(const Operand& operand, Role role) const -> Ac
   const bool compact = std::abs(depth.step) <= near_values_ / depth.count;
   if (role == Role::vectors) {
     const bool cheap = compact || depth.count <= kStreams;
-    return readable && lines.adjacent() && lines.count % lanes_ == 0 && cheap ? Access::in_place
-                                                                              : Access::panels;
+    const bool whole = lines.count % lanes_ == 0 || (operand.goes_deeper && depth.step >= lanes_);
+    return readable && lines.adjacent() && whole && cheap ? Access::in_place : Access::panels;
   }
   if (readable && (role == Role::dots ? depth.adjacent() : compact)) return Access::in_place;
   // A copy that is broadcast may lie either way, so it follows the original.

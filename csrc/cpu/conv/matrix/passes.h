@@ -9,9 +9,10 @@ namespace dilconv::cpu {
 struct MatrixSchedule {
   TermOrder order;
   ProductForm form;
-  bool packs_ahead;       // or else each task reads the weight itself
-  Index splits;           // at least so many sets of channels, for threads to share
-  bool in_place = false;  // a weight gradient is summed in the weight itself
+  bool packs_ahead = false;  // or else each task reads the weight itself
+  Index splits = 1;          // at least so many sets of channels, for threads to share
+  bool in_place = false;     // a weight gradient is summed in the weight itself
+  bool multiplied = false;   // a fold's input is the output of multiplying_positions()
 };
 
 Plan plan_matrix_forward(const Conv& conv, const Settings& settings,
@@ -20,6 +21,10 @@ Plan plan_matrix_weight_grad(const Conv& conv, const Settings& settings,
                              const MatrixSchedule& schedule);
 // For the result of to_upsampling().
 Plan plan_matrix_fold(const Conv& conv, const Settings& settings, const MatrixSchedule& schedule);
+
+// The pointwise layer that gives each position of such a problem a product for each output channel
+// and tap, in the weight's order. Its output is dense and channels-last.
+Conv multiplying_positions(const Conv& conv, TermOrder order);
 
 // The cells of `width` values that a block may stage. They are read from the copy in good order, so
 // that need not stay in the core's cache.

@@ -6,7 +6,7 @@ namespace dilconv::cpu {
 namespace {
 
 constexpr Index kMostTaps = 4096, kMostTerms = 1 << 16;
-constexpr double kMostWorkerBytes = 4 * kMiB;
+constexpr double kMostWorkerBytes = 4 * kMiB, kMostProductBytes = 8 * kMiB;
 
 const char* refusal(const Conv& conv) {
   if (conv.dtype == DType::int8) return "int8";
@@ -35,9 +35,7 @@ std::vector<MatrixSchedule> schedules(const Conv& conv, const Settings& settings
       list.push_back({order, form, true, 1});
     }
   }
-  const Index lanes = kernels_for<float>(settings.isa).lanes;
-  if (conv.pass == Pass::weight_grad && conv.holds_reals() && order.step == 1 &&
-      conv.in_channels * conv.taps() % lanes == 0) {
+  if (conv.pass == Pass::weight_grad && conv.holds_reals() && order.step == 1) {
     list.push_back({order, vectors_of_streamed, false, 1, true});
   }
   return list;
@@ -73,6 +71,39 @@ std::optional<Plan> best_division(const Conv& conv, const Settings& settings,
   }
 }
 
+// A fold in two rounds: each position's products, as a pointwise layer's outputs, and then their
+// sums. No position is multiplied twice, and threads share even a single one's products.
+std::optional<Plan> plan_fold_after(const Conv& conv, const Settings& settings, TermOrder order) {
+  const double bytes = 1.0 * conv.batch * conv.input_cells() * conv.groups * conv.out_channels *
+                       conv.taps() * element_size(conv.dtype);
+  if (!conv.holds_reals() || bytes > kMostProductBytes) return {};
+  Plan products = plan_matrix(multiplying_positions(conv, order), settings).front();
+  const std::optional<Plan> sums =
+      best_division(conv, without_freezing(settings),
+                    {.order = order, .form = {true, false}, .multiplied = true});
+  if (!products.refusal.empty() || !sums) return {};
+  // A fold reads a vector past the last product.
+  const std::size_t room = round_up(bytes + 64, kWorkspaceAlignment);
+  Plan plan = products;
+  plan.variant = "folded after";
+  plan.cost = 1.05 * (plan.cost + sums->cost) + 2 * kForkCycles / kCyclesPerSecond;
+  plan.workspace = room + std::max(products.workspace, sums->workspace);
+  if (plan.packing.bytes > 0) plan.packing.layout += " for all taps";
+  plan.run = [room, multiply = std::move(products.run), add = sums->run](const Buffers& buffers,
+                                                                         const Launch& launch) {
+    Launch after = launch;
+    after.workspace = static_cast<char*>(launch.workspace) + room;
+    Buffers first{buffers[kInput], buffers[kWeight], launch.workspace}, second = buffers;
+    for (const ConvBuffer kept : {kInputScale, kInputShift, kPackedWeight}) {
+      first.set(kept, buffers[kept]);
+    }
+    multiply(first, after);
+    second.set(kInput, launch.workspace);
+    add(second, after);
+  };
+  return plan;
+}
+
 }  // namespace
 
 std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings) {
@@ -95,6 +126,9 @@ std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings) {
     if (!best) continue;
     best->variant = variant_name(conv, schedule);
     plans.push_back(*std::move(best));
+  }
+  if (conv.transposes) {
+    if (auto plan = plan_fold_after(conv, settings, *order)) plans.push_back(*std::move(plan));
   }
   if (plans.empty()) return {declined("matrix", "no block fits the memory limit")};
   std::ranges::stable_sort(plans, {}, &Plan::cost);

@@ -17,10 +17,18 @@ struct Operand {
   bool far = false;  // worth prefetching
   // If not 0, lines are packed side by side in panels of this many, which start at lines[i].
   Index panel = 0;
+  // The last values at each depth have more of the tensor after them, at the next depth.
+  bool goes_deeper = false;
 
   Operand transposed() const { return {data, dtype, depth, lines, far}; }
   Operand part(Range some_lines, Range some_depth) const {
-    return {data, dtype, lines.part(some_lines), depth.part(some_depth), far, panel};
+    return {data,
+            dtype,
+            lines.part(some_lines),
+            depth.part(some_depth),
+            far,
+            panel,
+            goes_deeper || some_depth.end < depth.count};
   }
   Operand part(Range some_lines) const { return part(some_lines, {0, depth.count}); }
   // Lists its memory, if it is far.

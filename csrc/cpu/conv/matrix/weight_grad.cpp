@@ -170,7 +170,11 @@ class MatrixWeightGrad : public Driver<Real> {
     const Operand windows =
         windows_.fetch(*this, buffers, launch, worker, block, inputs_of(part), tables);
     multiplication_.run(*this, launch, worker, grads.transposed(), windows.transposed(),
-                        {sums, pitch_, blocking.count() > 1}, later);
+                        {.data = sums,
+                         .pitch = pitch_,
+                         .accumulate = blocking.count() > 1,
+                         .padded = !schedule_.in_place},
+                        later);
   }
 
   void store(const Buffers& buffers, const Part& part, const Real* sums) const {

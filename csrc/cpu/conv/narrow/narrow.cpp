@@ -92,7 +92,8 @@ class NarrowForward : public Narrow<Real> {
     const double along = std::min(1.0, conv.live_share(2) + 0.5 * tile() / conv.axes[2].output);
     const double taps = conv.taps() * conv.live_share(0) * conv.live_share(1) * along;
     const double products =
-        product_cycles(kernels, conv.out_channels, this->row, taps * conv.in_channels, taps);
+        product_cycles(kernels, conv.out_channels, this->row, taps * conv.in_channels,
+                       steps_over_taps() ? taps * conv.in_channels / conv.axes[2].taps : taps);
     const int workers = workspace.workers();
     this->cycles = elapsed(conv.groups * conv.outputs() / this->row * products + this->copying,
                            bundles.count * blocking.count(), workers) +
@@ -122,6 +123,32 @@ class NarrowForward : public Narrow<Real> {
   Index tile() const { return kernels.product_vectors * kernels.lanes; }
   Real* weights(const Buffers& buffers, const Launch& launch, Index group) const {
     return this->packed.at(buffers, workspace, launch) + group * conv.taps() * tap_pitch();
+  }
+
+  // A segment runs over the input channels or, if they are fewer, over a row's taps.
+  bool steps_over_taps() const {
+    return conv.axes[2].taps > conv.in_channels && conv.axes[2].taps <= kLongestReduction;
+  }
+
+  // Here the weights are what is broadcast.
+  void list_segments(const Block& block, const std::array<Range, kAxes>& taps, Index input_pitch,
+                     std::vector<Segment>& segments) const {
+    const bool of_taps = steps_over_taps();
+    segments.clear();
+    for (Index z = taps[0].begin; z < taps[0].end; ++z) {
+      for (Index y = taps[1].begin; y < taps[1].end && !taps[2].empty(); ++y) {
+        const Index tap = (z * conv.axes[1].taps + y) * conv.axes[2].taps + taps[2].begin;
+        Segment next{
+            tap * tap_pitch(),
+            z * block.tap_cells(0) + y * block.tap_cells(1) + taps[2].begin * block.tap_cells(2),
+            of_taps ? taps[2].size() : conv.in_channels};
+        for (Index i = of_taps ? conv.in_channels : taps[2].size(); i > 0; --i) {
+          segments.push_back(next);
+          next.a += of_taps ? this->weight_width() : tap_pitch();
+          next.b += of_taps ? input_pitch : block.tap_cells(2);
+        }
+      }
+    }
   }
 
   // Neighbouring tiles with the same taps go in one call.
@@ -154,10 +181,11 @@ class NarrowForward : public Narrow<Real> {
     std::vector<Segment> segments;
     Product<Real> product{.rows = conv.out_channels,
                           .a_row = 1,
-                          .a_step = this->weight_width(),
-                          .b_step = inputs.pitch,
+                          .a_step = steps_over_taps() ? tap_pitch() : this->weight_width(),
+                          .b_step = steps_over_taps() ? block.tap_cells(2) : inputs.pitch,
                           .c_row = sums.pitch,
-                          .lookahead = &lookahead};
+                          .lookahead = &lookahead,
+                          .by_strips = conv.out_channels <= kProductRows};
     const auto multiply_rows = [&](Index g, const Span& zs, const Span& ys, const Span& xs) {
       product.a = weights(buffers, launch, groups.begin + g);
       product.vectors = ceil_div(xs.slots.size(), kernels.lanes);
@@ -177,10 +205,7 @@ class NarrowForward : public Narrow<Real> {
     for (const Span& zs : spans[0]) {
       for (const Span& ys : spans[1]) {
         for (const Span& xs : spans[2]) {
-          tap_segments(conv, block, {zs.taps, ys.taps, xs.taps}, 1, tap_pitch(), conv.in_channels,
-                       segments);
-          // Here the weights are what is broadcast.
-          for (Segment& segment : segments) std::swap(segment.a, segment.b);
+          list_segments(block, {zs.taps, ys.taps, xs.taps}, inputs.pitch, segments);
           for (Index g = 0; g < groups.size(); ++g) multiply_rows(g, zs, ys, xs);
         }
       }

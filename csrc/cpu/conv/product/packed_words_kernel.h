@@ -20,7 +20,7 @@ struct IntegerArithmetic {
   }
 };
 
-// int8 widened to 16 bits, which no pair of products can saturate.
+// int8, or its Winograd transform, in 16 bits, which no pair of products can saturate.
 struct Int8Pairs : IntegerArithmetic {
   static constexpr int kChannels = 2;
   DILCONV_INLINE static Halves narrow(Floats values) { return truncate(bits(values) & 0xffff); }
@@ -31,10 +31,11 @@ struct Int8Pairs : IntegerArithmetic {
                  : "+v"(sum), "=&v"(pairs)
                  : "v"(a), "v"(b));
     return sum;
+#elif defined(__SSE2__) && DILCONV_VECTOR_BYTES == 16
+    return sum + (Sum)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
-    using Shorts = Vec<std::int16_t>;
-    const auto products = (Words)((Shorts)a * (Shorts)b);
-    return sum + (Sum)(((Ints)(products << 16) >> 16) + ((Ints)products >> 16));
+    const Ints low = ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16);
+    return sum + (Sum)low + (Sum)(((Ints)a >> 16) * ((Ints)b >> 16));
 #endif
   }
 };

@@ -12,9 +12,13 @@ namespace dilconv::cpu::DILCONV_TARGET {
 
 constexpr int kProductVectors = kVectorRegisters / 8;
 constexpr int kCacheLine = 64;
-// A tile of one vector is taller, or its sums would wait for each other.
-constexpr int kTallRows = 8;
-constexpr int tile_rows(int vectors) { return vectors == 1 ? kTallRows : kProductRows; }
+// The sums of a tile must be many, or they would wait for each other. So a tile of one vector is
+// taller, and with 16 registers there are wider ones: for an odd vector, and for very few rows.
+constexpr int kTallRows = 8, kShortRows = 2, kWidestTile = 4;
+constexpr int tile_rows(Index vectors) {
+  if (vectors <= kProductVectors) return vectors == 1 ? kTallRows : kProductRows;
+  return vectors == kWidestTile ? kShortRows : 4;
+}
 
 // An arithmetic names the Word that operands are read as, and the Sum that step() adds them to.
 template <class Real>
@@ -29,12 +33,15 @@ struct PlainArithmetic {
 
 template <class Arithmetic, int Rows, int Vectors, class Real>
 DILCONV_INLINE void product_step(typename Arithmetic::Sum (&sums)[Rows][Vectors],
-                                 const Real* const (&a)[Rows], Index a_at, const Real* b) {
+                                 const Real* const (&a)[Rows], Index a_at, const Real* b,
+                                 Index b_panel) {
   using Word = typename Arithmetic::Word;
   Vec<Word> right[Vectors];
   DILCONV_UNROLL
-  for (int v = 0; v < Vectors; ++v)
-    right[v] = in_register(load_raw<Vec<Word>>(b + v * kLanes<Real>));
+  for (int v = 0; v < Vectors; ++v) {
+    const Index at = v / kProductVectors * b_panel + v % kProductVectors * kLanes<Real>;
+    right[v] = in_register(load_raw<Vec<Word>>(b + at));
+  }
   DILCONV_UNROLL
   for (int r = 0; r < Rows; ++r) {
     const Vec<Word> left = splat(load_raw<Word>(a[r] + a_at));
@@ -62,12 +69,15 @@ DILCONV_INLINE void store_tile(Sum (&sums)[Rows][Vectors], Real* const (&c)[Rows
 }
 
 constexpr int kUnrolledSteps = 4;
+// How far ahead of a stream its memory is fetched.
+constexpr Index kAheadBytes = 2048;
 
 // Some tiles of one shape.
 struct TileRun {
   Range rows;
   Index column, b_offset;
-  Index panels;  // side by side, each as wide as the tile
+  Index count;    // side by side
+  Index b_panel;  // never 0
 };
 
 // Hiding `first` has each use locate the rows anew, which is quicker than keeping them on the
@@ -103,19 +113,21 @@ DILCONV_INLINE void prefetch_tile(Real* const (&c)[Rows], std::uintptr_t distanc
 template <class Arithmetic, int Rows, int Vectors, class Real>
 DILCONV_INLINE void add_segment(typename Arithmetic::Sum (&sums)[Rows][Vectors],
                                 const Real* const (&a)[Rows], const Real* b, Segment segment,
-                                Index a_step, Index b_step, Lookahead::Paced& paced) {
+                                const Product<Real>& product, Index b_panel,
+                                Lookahead::Paced& paced) {
+  const Index a_step = product.a_step, b_step = product.b_step;
   b += segment.b;
   for (Index left = segment.depth / std::size_t{kUnrolledSteps}; left > 0; --left) {
     paced.fetch();
     DILCONV_UNROLL
     for (int i = 0; i < kUnrolledSteps; ++i) {
-      product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step));
+      product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step), b_panel);
     }
   }
   if (segment.depth % std::size_t{kUnrolledSteps} == 0) return;
   paced.fetch();
   for (Index left = segment.depth % std::size_t{kUnrolledSteps}; left > 0; --left) {
-    product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step));
+    product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step), b_panel);
   }
 }
 
@@ -154,7 +166,8 @@ DILCONV_INLINE void store_edge_tile(const Product<Real>& product, Vec<Real> (&su
 
 template <class Arithmetic, int Rows, int Vectors, class Real>
 DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index column,
-                                 const Real* b, std::uintptr_t ahead, Lookahead::Paced& paced) {
+                                 const Real* b, Index b_panel, std::uintptr_t ahead,
+                                 Lookahead::Paced& paced) {
   using Sum = typename Arithmetic::Sum;
   Real* c[Rows];
   locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
@@ -164,7 +177,7 @@ DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index 
   locate_rows(a, product.a, row, product.a_row, product.row_pairs, &RowPair::a);
   Sum sums[Rows][Vectors] = {};
   for (Index s = 0; s < product.segment_count; ++s) {
-    add_segment<Arithmetic>(sums, a, b, product.segments[s], product.a_step, product.b_step, paced);
+    add_segment<Arithmetic>(sums, a, b, product.segments[s], product, b_panel, paced);
   }
   constexpr bool kPlain = std::is_same_v<Arithmetic, PlainArithmetic<Real>>;
   if constexpr (kPlain) {
@@ -196,89 +209,112 @@ DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index 
 template <class Arithmetic, int Rows, int Vectors, class Real>
 void product_tiles(const Product<Real>& product, const TileRun& run, Lookahead::Paced& shared) {
   constexpr Index kWidth = Vectors * kLanes<Real>;
-  const Index b_panel = product.b_panel != 0 ? product.b_panel : kWidth;
-  const Index end = run.column + run.panels * kWidth;
-  // Strips fetch the tile below, since they may write a tensor as fast as memory takes it.
-  const std::uintptr_t ahead = product.by_strips ? Rows * product.c_row * sizeof(Real) : 0;
+  const Index b_panel = run.b_panel, b_tile = ceil_div(Vectors, kProductVectors) * b_panel;
+  const Index end = run.column + run.count * kWidth;
+  // Strips fetch a tile further down, since they may write a tensor as fast as memory takes it.
+  std::uintptr_t ahead = 0;
+  if (product.by_strips && product.rows > Rows) ahead = Rows * product.c_row * sizeof(Real);
+  while (ahead != 0 && ahead < kAheadBytes) ahead *= 2;
   Lookahead::Paced paced = shared;  // A copy can stay in registers.
   for (Index row = run.rows.begin; row < run.rows.end; row += Rows) {
     const Real* b = product.b + run.b_offset;
-    for (Index column = run.column; column < end; column += kWidth, b += b_panel) {
-      product_tile<Arithmetic, Rows, Vectors>(product, row, column, b, ahead, paced);
+    for (Index column = run.column; column < end; column += kWidth, b += b_tile) {
+      product_tile<Arithmetic, Rows, Vectors>(product, row, column, b, b_panel, ahead, paced);
     }
   }
   shared = paced;
 }
 
-// Cuts `count` into the fewest tiles of at most `most`, as evenly as possible: the first `larger`
+// Cuts `items` into the fewest tiles of at most `most`, as evenly as possible: the first `larger`
 // items go in tiles of size + 1, the rest in tiles of `size`.
 struct EvenTiles {
-  Index size, larger;
+  Index count, size, larger;
 
-  DILCONV_INLINE EvenTiles(Index count, Index most) {
-    const Index tiles = (count + most - 1) / most;
-    size = tiles == 1 ? count : tiles * most - count < tiles ? most - 1 : count / tiles;
-    larger = (count - size * tiles) * (size + 1);
+  DILCONV_INLINE EvenTiles(Index items, Index most) : count((items + most - 1) / most) {
+    size = count == 1 ? items : count * most - items < count ? most - 1 : items / count;
+    larger = (items - size * count) * (size + 1);
   }
   DILCONV_INLINE Index size_at(Index item) const { return size + (item < larger); }
 };
 
 template <class Arithmetic, class Real, int... Tile>
-DILCONV_INLINE void multiply_tiles(const Product<Real>& product,
-                                   std::integer_sequence<int, Tile...>) {
-  static constexpr std::array kTiles = {
-      product_tiles<Arithmetic,
-                    std::min(Tile / kProductVectors + 1, tile_rows(Tile % kProductVectors + 1)),
-                    Tile % kProductVectors + 1, Real>...};
-  Index depth = 0, slots = 0;
-  for (Index s = 0; s < product.segment_count; ++s) {
-    depth += product.segments[s].depth;
-    slots += (product.segments[s].depth + kUnrolledSteps - 1) / kUnrolledSteps;
-  }
-  const auto multiply_panels = [&](Range some, Index first, Index vectors, Index panels) {
-    const Index rows = some.size(), column = first * kLanes<Real>;
-    const Index tall = ceil_div(rows, kTallRows), usual = ceil_div(rows, kProductRows);
-    const Index tiles = (vectors == 1 ? tall : usual) * panels;
-    Lookahead::Paced paced(product.lookahead, rows * vectors * panels * depth, tiles,
-                           tiles * slots);
-    const Index b_offset =
-        product.b_panel != 0 ? first / kProductVectors * product.b_panel : column;
-    const EvenTiles even =
-        vectors == 1 ? EvenTiles(rows, kTallRows) : EvenTiles(rows, kProductRows);
-    const Index tile = (even.size - 1) * kProductVectors + vectors - 1;
-    const Index middle = some.begin + even.larger;
-    if (middle > some.begin) {
-      kTiles[tile + kProductVectors](product, {{some.begin, middle}, column, b_offset, panels},
-                                     paced);
-    }
-    if (middle < some.end) {
-      kTiles[tile](product, {{middle, some.end}, column, b_offset, panels}, paced);
-    }
-  };
-  const Index whole = product.vectors / kProductVectors, rest = product.vectors % kProductVectors;
-  if (product.by_strips) {
-    // A narrower last panel takes the rows while they are still in the nearest cache.
-    const Index most = whole > 0 && rest > 0 ? 4 * kProductRows : product.rows;
-    for (Index row = 0, count; row < product.rows; row += count) {
-      count = product.rows - row < most + kProductRows ? product.rows - row : most;
-      if (whole > 0) multiply_panels({row, row + count}, 0, kProductVectors, whole);
-      if (rest > 0) multiply_panels({row, row + count}, whole * kProductVectors, rest, 1);
-    }
-    return;
-  }
-  const EvenTiles even(product.vectors, kProductVectors);
-  for (Index v = 0, count; v < product.vectors; v += count) {
-    count = product.b_panel != 0 ? std::min<Index>(kProductVectors, product.vectors - v)
-                                 : even.size_at(v);
-    multiply_panels({0, product.rows}, v, count, 1);
-  }
+constexpr auto tile_kernels(std::integer_sequence<int, Tile...>) {
+  return std::array{
+      product_tiles<Arithmetic, std::min(Tile % kTallRows + 1, tile_rows(Tile / kTallRows + 1)),
+                    Tile / kTallRows + 1, Real>...};
 }
+
+// Cuts a product into runs of tiles.
+template <class Arithmetic, class Real>
+class Tiling {
+ public:
+  // Other arithmetics need a register more.
+  static constexpr int kWidest =
+      std::is_same_v<Arithmetic, PlainArithmetic<Real>> ? kWidestTile : kProductVectors;
+
+  DILCONV_INLINE explicit Tiling(const Product<Real>& product) : product_(product) {
+    for (Index s = 0; s < product.segment_count; ++s) {
+      depth_ += product.segments[s].depth;
+      slots_ += (product.segments[s].depth + kUnrolledSteps - 1) / kUnrolledSteps;
+    }
+  }
+
+  // `count` tiles side by side, of so many `vectors` each, from vector `first` on.
+  void multiply(Range rows, Index first, Index vectors, Index count) const {
+    static constexpr auto kTiles =
+        tile_kernels<Arithmetic, Real>(std::make_integer_sequence<int, kTallRows * kWidest>{});
+    const EvenTiles even(rows.size(), tile_rows(vectors));
+    Lookahead::Paced paced(product_.lookahead, rows.size() * vectors * count * depth_,
+                           even.count * count, even.count * count * slots_);
+    const Index column = first * kLanes<Real>, b_panel = product_.b_panel;
+    const Index middle = rows.begin + even.larger,
+                shape = (vectors - 1) * kTallRows + even.size - 1;
+    TileRun run{{rows.begin, middle},
+                column,
+                b_panel != 0 ? first / kProductVectors * b_panel : column,
+                count,
+                b_panel != 0 ? b_panel : kProductVectors * kLanes<Real>};
+    if (!run.rows.empty()) kTiles[shape + 1](product_, run, paced);
+    run.rows = {middle, rows.end};
+    if (!run.rows.empty()) kTiles[shape](product_, run, paced);
+  }
+
+ private:
+  const Product<Real>& product_;
+  Index depth_ = 0, slots_ = 0;
+};
 
 template <class Arithmetic, class Real>
 void multiply(const Product<Real>& product) {
   if (product.rows <= 0) return;
-  multiply_tiles<Arithmetic>(product,
-                             std::make_integer_sequence<int, kTallRows * kProductVectors>{});
+  constexpr int kWidest = Tiling<Arithmetic, Real>::kWidest;
+  const Tiling<Arithmetic, Real> tiling(product);
+  const Range all{0, product.rows};
+  if (kProductVectors > 2 && product.b_panel == 0 && !product.by_strips) {
+    const EvenTiles even(product.vectors, kProductVectors);
+    for (Index v = 0; v < product.vectors; v += even.size_at(v)) {
+      tiling.multiply(all, v, even.size_at(v), 1);
+    }
+    return;
+  }
+  const bool widens = product.rows <= kShortRows;
+  const Index width = widens ? kWidest : kProductVectors;
+  Index whole = widens ? product.vectors / kWidest : product.vectors / kProductVectors;
+  if (product.vectors == whole * width + 1 && whole > 0 && width < kWidest) --whole;
+  const Index rest = product.vectors - whole * width;
+  if (!product.by_strips) {
+    for (Index tile = 0; tile < whole; ++tile) tiling.multiply(all, tile * width, width, 1);
+    if (rest > 0) tiling.multiply(all, whole * width, rest, 1);
+    return;
+  }
+  // A narrower last tile takes the rows while they are still in the nearest cache.
+  const Index most = whole > 0 && rest > 0 ? 4 * kProductRows : product.rows;
+  for (Range rows{}; rows.end < product.rows;) {
+    rows = {rows.end,
+            product.rows - rows.end < most + kProductRows ? product.rows : rows.end + most};
+    if (whole > 0) tiling.multiply(rows, 0, width, whole);
+    if (rest > 0) tiling.multiply(rows, whole * width, rest, 1);
+  }
 }
 
 }  // namespace dilconv::cpu::DILCONV_TARGET

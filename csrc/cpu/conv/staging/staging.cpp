@@ -80,15 +80,19 @@ char* as_bytes(const void* tensor) { return static_cast<char*>(const_cast<void*>
 
 }  // namespace
 
+bool lies_far(const Conv& conv, ConvBuffer tensor) {
+  const double values = tensor == kInput ? 1.0 * conv.in_channels * conv.input_cells()
+                                         : 1.0 * conv.out_channels * conv.output_cells();
+  const double bytes = values * conv.batch * conv.groups * element_size(conv.dtype);
+  return KNOB(9, 0) ? is_past_near_caches(conv.caches, bytes) : is_far(conv.caches, bytes);
+}
+
 Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box,
                Zeros zeros)
     : dtype_(conv.dtype),
       strides_(strides),
       prologue_(size == &Axis::input ? conv.prologue : Prologue{}) {
-  const Index channels =
-      conv.groups * (size == &Axis::input ? conv.in_channels : conv.out_channels);
-  const Index cells = size == &Axis::input ? conv.input_cells() : conv.output_cells();
-  far_ = is_far(conv.caches, 1.0 * conv.batch * channels * cells * element_size(dtype_));
+  far_ = lies_far(conv, size == &Axis::input ? kInput : kOutput);
   const Lattice row = longest_runs(box.axes[2]);
   const Index width = conv.axes[2].*size;
   step_ = strides.spatial[2] * (row.inner_step < width ? row.inner_step : 1);
@@ -179,10 +183,13 @@ void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels
 
 void anticipate_block(Lookahead& lookahead, const Conv& conv, const Buffers& buffers,
                       const Blocking& blocking, Index index, Range ins, Range grads) {
-  if (index >= blocking.count()) return;
+  const bool far_grads = !grads.empty() && lies_far(conv, kOutput),
+             far_inputs = lies_far(conv, kInput);
+  if (index >= blocking.count() || !(far_inputs || far_grads)) return;
   const Block block = without_padding(conv, blocking.block(index));
-  Region::input(conv, block, Zeros::none).anticipate(lookahead, buffers[kInput], ins);
-  if (grads.empty()) return;
+  if (far_inputs)
+    Region::input(conv, block, Zeros::none).anticipate(lookahead, buffers[kInput], ins);
+  if (!far_grads) return;
   Region::output(conv, conv.output, block).anticipate(lookahead, buffers[kOutput], grads);
 }
 

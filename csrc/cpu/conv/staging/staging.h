@@ -40,6 +40,9 @@ InputTransform<Real> input_transform(const Prologue& prologue, const Buffers& bu
           static_cast<Real>(prologue.negative_slope)};
 }
 
+// Whether kInput or kOutput is large enough to be worth prefetching.
+bool lies_far(const Conv& conv, ConvBuffer tensor);
+
 // The cells outside the tensor that a load zeroes. It leaves the others undefined.
 enum class Zeros { none, in_live_rows, all };
 

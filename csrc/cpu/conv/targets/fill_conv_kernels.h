@@ -35,6 +35,8 @@ inline void add_typed_kernels(Kernels<float>& table) {
   add_copies<Float16>(table, DType::float16);
   add_copies<std::int8_t>(table, DType::int8);
   add_transforms(table);
+  table.halving_transforms[3] = halving_transform<3>;
+  table.halving_transforms[4] = halving_transform<4>;
   table.int8_pairs = packed_multiplier<Int8Pairs>();
 #if defined(DILCONV_AVX512) || defined(DILCONV_NEON)
   table.int8_dot = packed_multiplier<Int8Dot>();

@@ -68,6 +68,14 @@ class TileTransform {
     passes_[count_ - 1].target_panel = target.count > 1 ? target.apart : 0;
   }
 
+  // For kToOutput.
+  void take_integers(const Kernels<float>& kernels, const Factors& factors) {
+    TransformKernel* next = kernels_;
+    for (const Factor& factor : factors) {
+      if (factor.points() > 1) *next++ = kernels.halving_transforms[factor.points()];
+    }
+  }
+
   // Several tiles must lie side by side in both places, as if they were more channels.
   bool operator()(const float* source, float* target, Index tiles = 1) {
     passes_[in_domain_].ahead = tiles * ahead_;
@@ -166,7 +174,8 @@ Domain::Domain(const Conv& problem, const Settings& settings, const Schedule& sc
   weight_point = spread_pitch<float>(ins[0].size() * panels.width);
   b_layout = {kernels, panels.width, conv.pass == Pass::forward ? ins[0].size() : capacity};
   const Index parts =
-      ceil_div(4 * workers, panels.count * std::min(ins.count, schedule.stage_chunks));
+      integers ? 1
+               : ceil_div(4 * workers, panels.count * std::min(ins.count, schedule.stage_chunks));
   slab_parts_ = Chunks(ins[0].size(), ceil_div(ins[0].size(), parts), kernels.lanes);
 
   const Index output_floats = blocking.output_cells() * panels.width;
@@ -236,6 +245,7 @@ bool Domain::write_outputs(const Worker& worker, const Batch& tiles, const Tiled
   TileTransform transform(kernels, factors_, kToOutput,
                           cell_steps(tiled.block.output, staged.pitch), output_point,
                           panels[panel].size(), at(scratch_, worker), panels.width, {}, most);
+  if (integers) transform.take_integers(kernels, factors_);
   bool finite = true;
   const Index work = transform_work(panels[panel].size());
   tiles.for_each_tile(tiled, most, [&](Index, Index cell, Index row, Index count) {
@@ -245,7 +255,7 @@ bool Domain::write_outputs(const Worker& worker, const Batch& tiles, const Tiled
   const OutputWriter<float> writer(kernels, conv, worker.buffers, tiled.block, at(spare_, worker));
   const Range channels = output_channels(group, panel);
   if (!finite) writer.mark_non_finite(channels, staged);
-  writer.write(channels, staged);
+  writer.write(channels, staged, integers);
   return finite;
 }
 
@@ -277,6 +287,13 @@ void Domain::transform_weights(const Worker& worker, const WeightPart& part, flo
     some.inputs = {first, std::min(part.inputs.end, first + kStagedInputs)};
     staged_weights(some, staged).load(kernels, conv, worker.buffers[kWeight]);
     if (frozen) flush_subnormals(staged, some.inputs.size() * channel_taps_size());
+    if (integers) {
+      constexpr float kInfinity = std::numeric_limits<float>::infinity();
+      const Scaling<float> doubling{nullptr,   nullptr, 1.0f * (1 << tile.passes()), 0, -kInfinity,
+                                    kInfinity, false};
+      kernels.affine(
+          {staged, nullptr, 1, some.inputs.size() * channel_taps_size(), 0, 0, true, doubling});
+    }
     for (Index c = 0; c < some.inputs.size(); ++c) {
       float* const row = weights + (first + c) * b_layout.width;
       transform(staged + c * channel_taps_size(), row);
@@ -285,6 +302,29 @@ void Domain::transform_weights(const Worker& worker, const WeightPart& part, flo
           flush_subnormals(row + p * weight_point + i * b_layout.apart, b_layout.width);
         }
       }
+    }
+  }
+  if (integers) pair_weights(part, weights);
+}
+
+// In place. The part is a whole slab.
+void Domain::pair_weights(const WeightPart& part, float* weights) const {
+  const Index width = b_layout.width, inputs = part.inputs.size();
+  for (Index p = 0; p < points; ++p) {
+    for (Index i = 0; i < b_layout.count; ++i) {
+      float* const rows = weights + p * weight_point + i * b_layout.apart;
+      for (Index c = 0; c < inputs; c += 2) {
+        kernels.int8_pairs.pack_rows(rows + c * width, inputs - c, width, rows + c / 2 * width,
+                                     width);
+      }
+    }
+  }
+}
+
+void Domain::pair_inputs(const Batch& tiles, float* inputs) const {
+  for (Index slab = 0; slab < slabs(); ++slab) {
+    for (Index p = 0; p < points; ++p, inputs += input_point) {
+      kernels.int8_pairs.pack_columns(inputs, tiles.rows, slab_channels(slab).size(), input_pitch);
     }
   }
 }
@@ -358,7 +398,7 @@ void Domain::multiply(const Worker& worker, Product<float> product, Index depth,
   Index done = 0;
   do {
     segment = {done * product.a_step, done * product.b_step, std::min(most, depth - done)};
-    kernels.plain.multiply(product);
+    (integers ? kernels.int8_pairs : kernels.plain).multiply(product);
     product.accumulate = true;
   } while ((done += most) < depth);
 }

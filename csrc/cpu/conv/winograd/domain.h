@@ -7,6 +7,9 @@
 //   weights  [point][input][output]           for one slab and one panel
 // so that each point is one matrix product. What it takes vectors of, the weights or a weight
 // gradient's outputs, lies in the narrower Panels of a register tile.
+//
+// int8 takes only F(2,2) and F(2,3), with its weights doubled for each. Its transforms are then
+// small whole numbers, which are multiplied as 16-bit pairs, and its sums stay exact in int32.
 #pragma once
 
 #include "cpu/conv/driver.h"
@@ -63,6 +66,8 @@ struct Domain : Driver<float> {
   WeightPart whole(Index group, Index panel, Index slab) const {
     return {group, panel, slab, {0, slab_channels(slab).size()}};
   }
+  // A slab's depth in a forward product.
+  Index words(Index slab) const { return ceil_div(slab_channels(slab).size(), integers ? 2 : 1); }
   Index vectors(Index panel) const { return ceil_div(panels[panel].size(), kernels.lanes); }
   Index slab_size() const { return points * input_point; }
   Index outputs_size() const { return points * output_point; }
@@ -108,6 +113,9 @@ struct Domain : Driver<float> {
     return shifted(panels[panel], group * conv.out_channels);
   }
 
+  // For int8, between the transforms and the products of a batch.
+  void pair_inputs(const Batch&, float* inputs) const;
+
   // Out of it. Both return whether all results were finite; non-finite outputs are stored as NaN.
   bool write_outputs(const Worker&, const Batch&, const TiledBlock&, Index group, Index panel,
                      const float* outputs) const;
@@ -149,6 +157,7 @@ struct Domain : Driver<float> {
   Tile tile;
   Sharing sharing;
   bool frozen;
+  bool integers = conv.dtype == DType::int8;
   Index points;
   Chunks ins, panels;
   double tile_count, live_share;
@@ -159,6 +168,8 @@ struct Domain : Driver<float> {
 
  private:
   StagedWeights<float> staged_weights(const WeightPart&, float* staged) const;
+
+  void pair_weights(const WeightPart&, float* weights) const;
 
   Factors factors_;
   Chunks slab_parts_;

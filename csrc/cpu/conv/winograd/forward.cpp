@@ -50,7 +50,7 @@ struct Forward : Domain {
               .a_step = 1,
               .c_row = panels.width,
               .accumulate = slab > 0},
-             slab_channels(slab).size(), next);
+             words(slab), next);
   }
 
   // The rows that a point skips feed only outputs past the edge, but those must come out finite.
@@ -67,7 +67,7 @@ struct Forward : Domain {
     const Index input_floats = far_inputs ? tiles.rows * input_pitch : 0;
     for (Index slab = 0; slab < slabs(); ++slab) {
       const float* weights = slab_weights(slab);
-      const Index weight_rows = slab_channels(slab).size();
+      const Index weight_rows = words(slab);
       for (Index p = 0; p < points; ++p, inputs += input_point, weights += weight_point) {
         const Range rows = tiles.rows_at(p);
         if (slab == 0) zero_other_rows(tiles, rows, outputs + p * output_point);
@@ -85,7 +85,7 @@ struct Forward : Domain {
   // Estimates. One batch's products, with each point's rows in `splits` parts.
   double batch_product_cycles(double splits = 1) const {
     const double rows = live_share * tile_count / batches / splits;
-    const double depth = static_cast<double>(conv.in_channels) / ins.count;
+    const double depth = (integers ? 0.5 : 1) * conv.in_channels / ins.count;
     return panels.count * slabs() * points * splits *
            product_cycles(kernels, rows, panels.width, depth, 1);
   }
@@ -148,6 +148,7 @@ struct ByTiles : Forward {
                            at(inputs, worker) + chunk * tile.pieces() * slab_size());
         }
       }
+      if (integers) pair_inputs(tiles, at(inputs, worker));
       for (Index panel = 0; panel < panels.count; ++panel) {
         const auto slab_weights = [&](Index slab) {
           return all + ((group * panels.count + panel) * slabs() + slab) * weights_size();

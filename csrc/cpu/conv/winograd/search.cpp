@@ -4,6 +4,7 @@
 
 #include "cpu/conv/winograd/counting.h"
 #include "cpu/conv/winograd/domain.h"
+#include "cpu/runtime/isa.h"
 
 namespace dilconv::cpu {
 namespace {
@@ -26,12 +27,19 @@ struct Offer {
 
 const char* refusal(const Conv& conv, const Settings& settings) {
   if (!settings.winograd) return "options.winograd is off";
-  if (conv.dtype == DType::float64 || conv.dtype == DType::int8) {
-    return "only float32, bfloat16 and float16 are transformed";
+  if (conv.dtype == DType::float64) return "float64 is not transformed";
+  if (conv.dtype == DType::int8 && settings.dot_products && has_int8_dot(settings.isa)) {
+    return "int8 has faster dot products";
   }
   if (conv.strided) return "a stride above 1";
   if (conv.taps() == 1) return "a single tap leaves no multiplication to save";
   return nullptr;
+}
+
+// Leaves just F(2,2) and F(2,3) to choose from.
+Conv with_exact_tiles(Conv conv) {
+  std::ranges::fill(conv.causal, true);
+  return conv;
 }
 
 // The schedules worth trying, which are `base` with other sizes.
@@ -151,9 +159,7 @@ class Fallbacks {
 
     // The tiles of causal axes also count exactly, as long as no sum in the domain outgrows a
     // float's digits. Each factor makes sums at most 6 times as large, in units of its halves.
-    Conv exact = conv;
-    std::ranges::fill(exact.causal, true);
-    const std::vector<Offer> offers = search(exact, settings, 1);
+    const std::vector<Offer> offers = search(with_exact_tiles(conv), settings, 1);
     if (offers.empty() || offers.front().cost > direct_.cost) return;
     const Tile& tile = offers.front().schedule.tile;
     exact_ = offers.front().pass.run;
@@ -187,10 +193,33 @@ class Fallbacks {
   double largest_product_ = 0;  // of a weight and an input, for `exact_`
 };
 
+// Its results are exact, so it needs no fallbacks.
+std::vector<Plan> plan_int8(const Conv& conv, const Settings& settings) {
+  std::vector<Offer> offers;
+  for (const Tile& tile : promising_tiles(conv, kernels_for<float>(settings.isa).lanes, 6)) {
+    // Each factor adds up two inputs, and three weights or two doubled ones.
+    double largest_sum = 0x1p14 * conv.in_channels * tile.pieces();
+    for (const Factor& factor : tile.factors()) {
+      if (factor.taps > 1) largest_sum *= factor.taps == 2 ? 8 : 6;
+    }
+    if (largest_sum >= 0x1p31) continue;
+    add_offer(conv, settings, {.tile = tile, .sharing = Sharing::by_tiles}, offers);
+  }
+  if (offers.empty()) return {declined("winograd", "no tile fits int32 and the memory limit")};
+  std::ranges::stable_sort(offers, {}, &Offer::cost);
+  std::vector<Plan> plans;
+  for (const Offer& offer : std::span(offers).first(settings.every_variant ? offers.size() : 1)) {
+    plans.push_back({"winograd", variant_of(offer.schedule), "", offer.cost, offer.pass.workspace,
+                     offer.pass.run});
+  }
+  return plans;
+}
+
 }  // namespace
 
 std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings) {
   if (const char* reason = refusal(conv, settings)) return {declined("winograd", reason)};
+  if (conv.dtype == DType::int8) return plan_int8(with_exact_tiles(conv), settings);
   std::vector<Offer> offers = search(conv, settings, 6);
   if (offers.empty()) return {declined("winograd", "no tile fits the memory limit")};
   if (!settings.every_variant) offers.resize(1);

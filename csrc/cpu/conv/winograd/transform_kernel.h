@@ -138,6 +138,29 @@ bool transform(const LineTransform& lines) {
   return transform_lines<Kind, Count, Length>(lines, std::make_integer_sequence<int, kResults>{});
 }
 
+// The way out of the domain for int8, whose weights were doubled to keep them whole.
+template <int Count>
+bool halving_transform(const LineTransform& arguments) {
+  const LineTransform lines = arguments;  // A copy cannot alias the values.
+  for (Index i = 0; i < lines.lines[0]; ++i) {
+    for (Index j = 0; j < lines.lines[1]; ++j) {
+      const float* source =
+          lines.source + i * lines.source_strides[0] + j * lines.source_strides[1];
+      float* target = lines.target + i * lines.target_strides[0] + j * lines.target_strides[1];
+      for (Index v = lines.vectors; v > 0; --v, source += kLanes<float>, target += kLanes<float>) {
+        Words line[Count];
+        DILCONV_UNROLL
+        for (int p = 0; p < Count; ++p) line[p] = load_raw<Words>(source + p * lines.source_step);
+        // The points are 1, then -1 if there are four, 0 and infinity.
+        const Words minus = Count == 4 ? line[1] : Words{};
+        store_raw(target, (Ints)(line[0] + minus + line[Count - 2]) >> 1);
+        store_raw(target + lines.target_step, (Ints)(line[0] - minus + line[Count - 1]) >> 1);
+      }
+    }
+  }
+  return true;
+}
+
 template <int Count = winograd::kFewestPoints, int Length = 2>
 void add_transforms(Kernels<float>& table) {
   using namespace winograd;

@@ -34,6 +34,16 @@ DILCONV_INLINE void prefetch(const T* tensor, Index first) {
   }
 }
 
+// Copies some channels of the result that lies `back` elements before `cell`.
+template <class Stored>
+DILCONV_INLINE void repeat(Stored* cell, Index back, Range channels) {
+  using Raw = typename Format<Stored>::Raw;
+  for (Index c = channels.begin; c < channels.end; c += kLanes<float>) {
+    Stored* const target = cell + std::min(c, channels.end - kLanes<float>);
+    store_raw(target, load_raw<Raw>(target - back));
+  }
+}
+
 template <Pooling kPooling, int kBlock, class Stored>
 void pool_channels(const Pool& pool, const PoolTile& given) {
   using Part = Partial<kPooling>;
@@ -99,9 +109,22 @@ void pool_channels(const Pool& pool, const PoolTile& given) {
   for (Index entry = tile.entries.begin; entry < tile.entries.end; ++entry) {
     for (Index l = 0; l < tile.lines.size(); ++l) {
       Index cell = (tile.lines.begin + l) * width + tile.outputs.begin;
+      const Reach* const line = tile.line_reaches + l;
+      // In the gradient of an average, neighbours often read the same cells.
+      const bool repeats_line =
+          kPooling == Pooling::sum && l > 0 && line->count == line[-1].count &&
+          line->divisor == line[-1].divisor &&
+          std::equal(tile.rows + line[-1].first, tile.rows + line->first, tile.rows + line->first);
       for (Index o = 0; o < tile.outputs.size(); ++o, ++cell) {
-        pool_output(entry * input_cells * channels, tile.line_reaches[l], tile.output_reaches[o],
-                    (entry * output_cells + cell) * channels, cell);
+        const Reach* const output = tile.output_reaches + o;
+        const Index at = (entry * output_cells + cell) * channels;
+        if (kPooling == Pooling::sum && o > 0 && *output == output[-1]) {
+          repeat(static_cast<Stored*>(tile.result) + at, channels, tile.channels);
+        } else if (repeats_line) {
+          repeat(static_cast<Stored*>(tile.result) + at, width * channels, tile.channels);
+        } else {
+          pool_output(entry * input_cells * channels, *line, *output, at, cell);
+        }
       }
     }
   }

@@ -257,9 +257,16 @@ double estimate_cycles(const Pool& pool, LanesHold lanes_hold, const PoolKernel&
     const double vectors = round_up(ceil_div(pool.channels, kernel.lanes), kernel.block);
     const double taps = rows * mean_inputs(width),
                  pieces = is_large(pool) ? taps / piece_size(pool) : 0;
+    const double computed =
+        pieces * kPieceCycles + vectors * ((1 + pieces) * finish + rows / 2 + taps * tap);
+    double share = 1;  // of the outputs, which are not copies of a neighbour
+    for (const WindowAxis& axis : pool.axes) {
+      const bool spreads =
+          pool.pooling == Pooling::sum && (axis.input == 1 || axis.taps == axis.base);
+      if (spreads) share *= std::min(1.0, 1.0 * axis.input / axis.output);
+    }
     line = static_cast<double>(pool.entries) * width.output *
-           (kOutputCycles + pieces * kPieceCycles +
-            vectors * ((1 + pieces) * finish + rows / 2 + taps * tap));
+           (kOutputCycles + share * computed + (1 - share) * vectors);
   } else if (lanes_hold == LanesHold::outputs) {
     const double load = width.base > 1 ? 3.5 : kSpacedLoadCycles[width.stride - 1];
     line = blocked_entries * ceil_div(width.output, kernel.lanes) *

@@ -46,6 +46,8 @@ std::optional<Pool> as_pool(const ScatterProblem& problem);
 struct Reach {
   std::int32_t first, count;
   float divisor;
+
+  bool operator==(const Reach&) const = default;
 };
 
 struct PoolTile {

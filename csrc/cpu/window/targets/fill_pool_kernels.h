@@ -19,6 +19,12 @@ PoolKernel pool_kernel_for(const Pool& pool, LanesHold lanes_hold) {
     if (pool.dtype == DType::float16) return {kStep, kAll, pool_channels<kPooling, kAll, Float16>};
   }
   if (pool.channels <= kHalf * kStep) return {kStep, kHalf, pool_channels<kPooling, kHalf, float>};
+  // Longer stretches of each cell, where there are registers for them.
+  if constexpr (kPooling == Pooling::sum || kPooling == Pooling::max) {
+    if (pool.channels % (2 * kAll * kStep) == 0) {
+      return {kStep, 2 * kAll, pool_channels<kPooling, 2 * kAll, float>};
+    }
+  }
   return {kStep, kAll, pool_channels<kPooling, kAll, float>};
 }
 
