@@ -74,6 +74,8 @@ struct Product {
   bool by_strips = false;
   // Only for Kernels::plain: so many lanes of a row's last vector lie past the end of `c`.
   Index missing_lanes = 0;
+  // So many such products, whose operands lie this far apart. It takes no `missing_lanes`.
+  Index repeats = 1, a_repeat = 0, b_repeat = 0, c_repeat = 0;
 };
 
 constexpr int kProductRows = 6;

@@ -11,7 +11,9 @@ namespace dilconv::cpu::DILCONV_TARGET {
 constexpr int kRowTile = kVectorRegisters == 32 ? 5 : 3;
 
 template <int ARows, int BRows, class Real>
-void row_products_tile(const RowProducts<Real>& products, Index first_a, Index first_b) {
+void row_products_tile(const RowProducts<Real>& products, Index first_a, Index first_b,
+                       Lookahead::Paced& shared) {
+  Lookahead::Paced paced = shared;  // A copy can stay in registers.
   const Index a_row = products.a_row, b_row = products.b_row;
   Vec<Real> sums[ARows][BRows] = {};
   for (Index s = 0; s < products.segment_count; ++s) {
@@ -19,12 +21,14 @@ void row_products_tile(const RowProducts<Real>& products, Index first_a, Index f
     const Real* a = products.a + first_a * a_row + segment.a;
     const Real* b = products.b + first_b * b_row + segment.b;
     Index left = segment.depth;
-    Lookahead::fetch(products.lookahead->due(ARows * BRows * left / kLanes<Real>));
+    paced.start_round();
+    paced.fetch();
     for (; left >= kLanes<Real>; left -= kLanes<Real>, a += kLanes<Real>, b += kLanes<Real>) {
       add_row_products(sums, a, a_row, b, b_row);
     }
     if (left > 0) add_row_products(sums, a, a_row, b, b_row, static_cast<int>(left));
   }
+  shared = paced;
   const Index sums_row = products.b_rows * kLanes<Real>;
   Real* const corner = products.sums + first_a * sums_row + first_b * kLanes<Real>;
   DILCONV_UNROLL
@@ -43,9 +47,14 @@ DILCONV_INLINE void row_products_tiles(const RowProducts<Real>& products,
   static constexpr std::array kTiles = {
       row_products_tile<Tile / kRowTile + 1, Tile % kRowTile + 1, Real>...};
   const EvenTiles a(products.a_rows, kRowTile), b(products.b_rows, kRowTile);
+  Index depth = 0;
+  for (Index s = 0; s < products.segment_count; ++s) depth += products.segments[s].depth;
+  const Index rounds = a.count * b.count * products.segment_count;
+  Lookahead::Paced paced(products.lookahead,
+                         products.a_rows * products.b_rows * depth / kLanes<Real>, rounds, rounds);
   for (Index i = 0; i < products.a_rows; i += a.size_at(i)) {
     for (Index j = 0; j < products.b_rows; j += b.size_at(j)) {
-      kTiles[(a.size_at(i) - 1) * kRowTile + b.size_at(j) - 1](products, i, j);
+      kTiles[(a.size_at(i) - 1) * kRowTile + b.size_at(j) - 1](products, i, j, paced);
     }
   }
 }

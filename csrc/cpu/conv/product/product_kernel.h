@@ -72,6 +72,13 @@ constexpr int kUnrolledSteps = 4;
 // How far ahead of a stream its memory is fetched.
 constexpr Index kAheadBytes = 2048;
 
+// Where a tile's operands start: `a` at row 0, and `c` at row 0 and column 0.
+template <class Real>
+struct Operands {
+  const Real *a, *b;
+  Real* c;
+};
+
 // Some tiles of one shape.
 struct TileRun {
   Range rows;
@@ -166,18 +173,18 @@ DILCONV_INLINE void store_edge_tile(const Product<Real>& product, Vec<Real> (&su
 
 template <class Arithmetic, int Rows, int Vectors, class Real>
 DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index column,
-                                 const Real* b, Index b_panel, std::uintptr_t ahead,
+                                 Operands<Real> at, Index b_panel, std::uintptr_t ahead,
                                  Lookahead::Paced& paced) {
   using Sum = typename Arithmetic::Sum;
   Real* c[Rows];
-  locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
+  locate_rows(c, at.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
   prefetch_tile<Vectors>(c, ahead);
   paced.start_round();
   const Real* a[Rows];
-  locate_rows(a, product.a, row, product.a_row, product.row_pairs, &RowPair::a);
+  locate_rows(a, at.a, row, product.a_row, product.row_pairs, &RowPair::a);
   Sum sums[Rows][Vectors] = {};
   for (Index s = 0; s < product.segment_count; ++s) {
-    add_segment<Arithmetic>(sums, a, b, product.segments[s], product, b_panel, paced);
+    add_segment<Arithmetic>(sums, a, at.b, product.segments[s], product, b_panel, paced);
   }
   constexpr bool kPlain = std::is_same_v<Arithmetic, PlainArithmetic<Real>>;
   if constexpr (kPlain) {
@@ -185,7 +192,7 @@ DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index 
       return store_edge_tile(product, sums, row, column);
     }
   }
-  locate_rows(c, product.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
+  locate_rows(c, at.c + column, row, product.c_row, product.row_pairs, &RowPair::c);
   if (product.accumulate) {
     add_tile(sums, c);
   } else if (!kPlain && product.start) {
@@ -215,12 +222,17 @@ void product_tiles(const Product<Real>& product, const TileRun& run, Lookahead::
   std::uintptr_t ahead = 0;
   if (product.by_strips && product.rows > Rows) ahead = Rows * product.c_row * sizeof(Real);
   while (ahead != 0 && ahead < kAheadBytes) ahead *= 2;
+  if (product.repeats > 1) ahead = product.c_repeat * sizeof(Real);
   Lookahead::Paced paced = shared;  // A copy can stay in registers.
-  for (Index row = run.rows.begin; row < run.rows.end; row += Rows) {
-    const Real* b = product.b + run.b_offset;
-    for (Index column = run.column; column < end; column += kWidth, b += b_tile) {
-      product_tile<Arithmetic, Rows, Vectors>(product, row, column, b, b_panel, ahead, paced);
+  Operands<Real> first{product.a, product.b + run.b_offset, product.c};
+  for (Index left = product.repeats; left > 0; --left) {
+    for (Index row = run.rows.begin; row < run.rows.end; row += Rows) {
+      Operands<Real> at = first;
+      for (Index column = run.column; column < end; column += kWidth, at.b += b_tile) {
+        product_tile<Arithmetic, Rows, Vectors>(product, row, column, at, b_panel, ahead, paced);
+      }
     }
+    first = {first.a + product.a_repeat, first.b + product.b_repeat, first.c + product.c_repeat};
   }
   shared = paced;
 }
@@ -264,8 +276,9 @@ class Tiling {
     static constexpr auto kTiles =
         tile_kernels<Arithmetic, Real>(std::make_integer_sequence<int, kTallRows * kWidest>{});
     const EvenTiles even(rows.size(), tile_rows(vectors));
-    Lookahead::Paced paced(product_.lookahead, rows.size() * vectors * count * depth_,
-                           even.count * count, even.count * count * slots_);
+    const Index across = count * product_.repeats, tiles = even.count * across;
+    Lookahead::Paced paced(product_.lookahead, rows.size() * vectors * across * depth_, tiles,
+                           tiles * slots_);
     const Index column = first * kLanes<Real>, b_panel = product_.b_panel;
     const Index middle = rows.begin + even.larger,
                 shape = (vectors - 1) * kTallRows + even.size - 1;

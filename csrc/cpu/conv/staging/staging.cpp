@@ -84,7 +84,8 @@ bool lies_far(const Conv& conv, ConvBuffer tensor) {
   const double values = tensor == kInput ? 1.0 * conv.in_channels * conv.input_cells()
                                          : 1.0 * conv.out_channels * conv.output_cells();
   const double bytes = values * conv.batch * conv.groups * element_size(conv.dtype);
-  return KNOB(9, 0) ? is_past_near_caches(conv.caches, bytes) : is_far(conv.caches, bytes);
+  // The processor foresees no sub-grid, so those are worth it from any cache.
+  return (conv.dilated() ? is_far : is_past_near_caches)(conv.caches, bytes);
 }
 
 Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box,

@@ -57,4 +57,15 @@ Range Batch::rows_at(Index point) const {
   return point_rows_.empty() ? Range{0, rows} : point_rows_[point];
 }
 
+Index Batch::points_alike(Index point, Index most) const {
+  if (point_rows_.empty()) return most;
+  const Range own = point_rows_[point];
+  Index count = 1;
+  while (count < most && point_rows_[point + count].begin == own.begin &&
+         point_rows_[point + count].end == own.end) {
+    ++count;
+  }
+  return count;
+}
+
 }  // namespace dilconv::cpu::winograd

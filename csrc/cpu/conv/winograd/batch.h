@@ -33,6 +33,9 @@ class Batch {
   // Covers the rows that need this point's product.
   Range rows_at(Index point) const;
 
+  // How many points from this one on, up to `most`, have the same rows.
+  Index points_alike(Index point, Index most) const;
+
   // Calls visit(first input cell, first output cell, row, count) for the tiles of a block, taking
   // up to `most` that start in neighbouring cells together.
   template <class Visit>

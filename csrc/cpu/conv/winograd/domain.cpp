@@ -382,18 +382,21 @@ void Domain::anticipate_outputs(const Worker& worker, const TiledBlock& tiled,
 void Domain::multiply(const Worker& worker, Product<float> product, Index depth,
                       const Operands& next) const {
   Lookahead lookahead(workspace.at(operands_, worker.launch, worker.index));
-  const Index work = product.rows * product.vectors * depth;
-  lookahead.add(next.b, next.b_rows * b_layout.width * sizeof(float),
-                next.b_rows > 0 ? b_layout.count : 0, b_layout.apart * sizeof(float));
-  lookahead.add(next.a, next.a_floats * sizeof(float));
-  lookahead.add(worker.later.due(work));
-  lookahead.spread_over(work);
+  product.lookahead = &worker.later;
+  if (product.repeats == 1) {
+    const Index work = product.rows * product.vectors * depth;
+    lookahead.add(next.b, next.b_rows * b_layout.width * sizeof(float),
+                  next.b_rows > 0 ? b_layout.count : 0, b_layout.apart * sizeof(float));
+    lookahead.add(next.a, next.a_floats * sizeof(float));
+    lookahead.add(worker.later.due(work));
+    lookahead.spread_over(work);
+    product.lookahead = &lookahead;
+  }
   product.b_step = 1;
   product = b_layout.read_by(product);
   Segment segment{};
   product.segments = &segment;
   product.segment_count = 1;
-  product.lookahead = &lookahead;
   const Index most = depth <= kSlabDepth ? depth : Chunks(depth, kSlabDepth, 1).width;
   Index done = 0;
   do {

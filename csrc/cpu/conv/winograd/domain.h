@@ -29,6 +29,7 @@ enum class Sharing {
 // A slab's depth bounds the length of a float sum, and so its rounding.
 constexpr Index kSlabDepth = 128;
 constexpr Index kPanelWidth = 64;
+constexpr Index kLeastProduct = 8192;  // in vector multiply-adds
 
 struct Schedule {
   Tile tile;
@@ -124,13 +125,19 @@ struct Domain : Driver<float> {
                          bool stores) const;
   void store_weight_grad(const Buffers&, const WeightPart&, float* taps) const;
 
-  // One point's product, `depth` deep, whose `b` lies as `b_layout`. Meanwhile it fetches the
-  // operands of the `next` one.
+  // A product `depth` deep, whose `b` lies as `b_layout`. That of a single point fetches the
+  // operands of the `next` one meanwhile.
   struct Operands {
     const float *a, *b;
     Index a_floats, b_rows;
   };
   void multiply(const Worker&, Product<float> product, Index depth, const Operands& next) const;
+
+  // How many points from this one on make a single call, where one alone would not repay it.
+  Index points_at_once(const Batch& tiles, Index point) const {
+    const bool small = tiles.rows * ins[0].size() * vectors(0) < kLeastProduct;
+    return small ? tiles.points_alike(point, points - point) : 1;
+  }
 
   // In vector multiply-adds, to pace a Lookahead by: one tile's transform, and all work on one
   // tile.

@@ -36,9 +36,10 @@ struct Forward : Domain {
                      inputs + chunk * tile.pieces() * slab_size());
   }
 
-  // One slab's product at one point, for some rows. The pointers are that point's.
+  // One slab's product at `count` points, for some rows. The pointers are the first point's.
   void multiply_rows(const Worker& worker, Range rows, Index panel, Index slab, const float* inputs,
-                     const float* weights, float* outputs, const Operands& next) const {
+                     const float* weights, float* outputs, const Operands& next,
+                     Index count = 1) const {
     if (rows.empty()) return;
     multiply(worker,
              {.a = inputs + rows.begin * input_pitch,
@@ -49,7 +50,11 @@ struct Forward : Domain {
               .a_row = input_pitch,
               .a_step = 1,
               .c_row = panels.width,
-              .accumulate = slab > 0},
+              .accumulate = slab > 0,
+              .repeats = count,
+              .a_repeat = input_point,
+              .b_repeat = weight_point,
+              .c_repeat = output_point},
              words(slab), next);
   }
 
@@ -68,11 +73,16 @@ struct Forward : Domain {
     for (Index slab = 0; slab < slabs(); ++slab) {
       const float* weights = slab_weights(slab);
       const Index weight_rows = words(slab);
-      for (Index p = 0; p < points; ++p, inputs += input_point, weights += weight_point) {
+      for (Index p = 0, count; p < points; p += count) {
+        count = points_at_once(tiles, p);
         const Range rows = tiles.rows_at(p);
-        if (slab == 0) zero_other_rows(tiles, rows, outputs + p * output_point);
+        for (Index i = p; slab == 0 && i < p + count; ++i) {
+          zero_other_rows(tiles, rows, outputs + i * output_point);
+        }
         multiply_rows(worker, rows, panel, slab, inputs, weights, outputs + p * output_point,
-                      {inputs + input_point, weights + weight_point, input_floats, weight_rows});
+                      {inputs + input_point, weights + weight_point, input_floats, weight_rows},
+                      count);
+        inputs += count * input_point, weights += count * weight_point;
       }
     }
     bool finite = true;

@@ -17,10 +17,11 @@ constexpr double kMostAdditions = 128;  // to one sum in the domain
 struct WeightGrad : Domain {
   using Domain::Domain;
 
-  // A piece's product at one point, for some of the slab's channels. The pointers are that point's.
+  // A piece's product at `count` points, for some of the slab's channels. The pointers are the
+  // first point's.
   void multiply_point(const Worker& worker, Range rows, Index panel, Range channels,
-                      const Operands& own, float* sums, bool accumulate,
-                      const Operands& next) const {
+                      const Operands& own, float* sums, bool accumulate, const Operands& next,
+                      Index count = 1) const {
     if (channels.empty()) return;
     multiply(worker,
              {.a = own.a + rows.begin * input_pitch + channels.begin,
@@ -31,7 +32,11 @@ struct WeightGrad : Domain {
               .a_row = 1,
               .a_step = input_pitch,
               .c_row = panels.width,
-              .accumulate = accumulate},
+              .accumulate = accumulate,
+              .repeats = count,
+              .a_repeat = input_point,
+              .b_repeat = output_point,
+              .c_repeat = weight_point},
              rows.size(), next);
   }
 
@@ -45,10 +50,11 @@ struct WeightGrad : Domain {
                       const float* panel_grads, float* sums, bool accumulate) const {
     const float* const slab_inputs = at(inputs, worker) + slab * slab_size();
     const Range channels{0, slab_channels(slab).size()};
-    for (Index p = 0; p < points; ++p) {
+    for (Index p = 0, count; p < points; p += count) {
+      count = points_at_once(tiles, p);
       multiply_point(worker, tiles.rows_at(p), panel, channels,
                      operands(tiles, slab_inputs, panel_grads, p), sums + p * weight_point,
-                     accumulate, operands(tiles, slab_inputs, panel_grads, p + 1));
+                     accumulate, operands(tiles, slab_inputs, panel_grads, p + 1), count);
     }
   }
 
