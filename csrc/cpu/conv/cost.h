@@ -15,8 +15,9 @@ namespace dilconv::cpu {
 
 constexpr double kCyclesPerSecond = 3.5e9;
 constexpr double kKiB = 1024, kMiB = 1024 * kKiB;
-constexpr double kBlockCycles = 1700;  // setting a block up
-constexpr double kForkCycles = 6000;   // one round of tasks on two threads
+constexpr double kBlockCycles = 1700;         // setting a block up
+constexpr double kForkCycles = 6000;          // one round of tasks on two threads
+constexpr double kCrossingCycles = 2.0 / 64;  // for a byte that moves from one core to another
 
 // The threads worth waking for this many multiply-adds.
 inline int workers_for(const Conv& conv, const Settings& settings) {
@@ -46,8 +47,8 @@ double product_cycles(const Kernels<Real>& kernels, double rows, double columns,
   const double row_tiles = std::ceil(rows / kProductRows);
   const double column_tiles = std::ceil(vectors / kernels.product_vectors);
   const double r = rows / row_tiles, v = vectors / column_tiles;
-  const double step = r * v / 2 + 0.62 + 0.42 * std::max(0.0, 5 - r * v / 2);
-  return 68 + row_tiles * column_tiles * (step * depth + 1.8 * segments + 6.4 + 0.92 * r * v);
+  const double step = r * v / 2 + 0.4 + 0.42 * std::max(0.0, 5 - r * v / 2);
+  return 68 + row_tiles * column_tiles * (step * depth + 4 * segments + 25 + 0.92 * r * v);
 }
 
 // Staging one tensor's blocks, `channels` at a time, per such set of channels.

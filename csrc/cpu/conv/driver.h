@@ -56,6 +56,14 @@ struct Driver {
     const int workers = workspace.workers();
     return sets % workers == 0 ? HUGE_VAL : conv.outputs() * sets / (6 * workers);
   }
+  // The same for a forward pass whose sets have small weights. Workers that shared a block of a
+  // channels-last output would write to neighbouring cache lines, and keep taking each other's.
+  double share_of_written_outputs(Index sets) const {
+    const double own = is_planar(conv.output) || conv.pass != Pass::forward
+                           ? HUGE_VAL
+                           : std::ceil(conv.outputs() / workspace.workers());
+    return std::min(share_of_outputs(sets), own);
+  }
   // How many Reals, or cells of `width` Reals, fill this share of the core's cache.
   double cache_room(double share, Index width = 1) const {
     return share * core_cache_bytes(conv.caches) / (width * sizeof(Real));
@@ -69,8 +77,10 @@ struct Driver {
   // What packing adds to a run, given the cycles that it takes one thread.
   double packing_cycles(double work, Index parts) const {
     if (packed.frozen()) return 0;
-    return elapsed(work + packed.bytes() * cycles_per_byte(conv.caches, packed.bytes()), parts,
-                   packing_workers());
+    // Every worker then reads what the others packed.
+    const double crossing = workspace.workers() > 1 ? packed.bytes() * kCrossingCycles : 0;
+    return crossing + elapsed(work + packed.bytes() * cycles_per_byte(conv.caches, packed.bytes()),
+                              parts, packing_workers());
   }
   int packing_workers() const {
     return static_cast<int>(

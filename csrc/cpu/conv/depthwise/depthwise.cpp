@@ -31,7 +31,8 @@ class Depthwise : public Driver<Real> {
         in_place && is_past_near_caches(conv.caches, cells * conv.groups * sizeof(Real));
     chunks_ = Chunks(conv.groups, channels, kernels.lanes);
     const Index width = chunks_.width;
-    const double share = std::max(this->share_of_outputs(chunks_.count), 256.0);
+    const double share =
+        std::max(this->share_of_written_outputs(chunks_.count), std::min(256.0, 32768.0 / width));
     blocking = Blocking(
         conv, {.inputs = in_place ? 0x1p40 : cache_room(0.57, width),
                .outputs = std::min(in_place ? kMostOutputs : cache_room(0.214, width), share),
@@ -67,14 +68,23 @@ class Depthwise : public Driver<Real> {
         row_cycles = sliding_cycles;
       }
     }
+    if (in_place) {
+      // Rows of taps come from the next cache, and twice if cells compete for the nearest one's
+      // sets.
+      const Index apart = conv.input.spatial[2] * sizeof(Real);
+      const double loads =
+          form_ == kNeighbours ? row * conv.axes[2].stride : row + tiles * (taps - 1);
+      const bool near = outer_taps * loads * width * sizeof(Real) < conv.caches.level1 / 2;
+      row_cycles += loads * conv.live_share(2) * ((apart & -apart) >= 1024 ? 2 : near ? 0 : 0.4);
+    }
     const Index most = chunks_[0].size();
+    const double moving = !in_place ? (is_planar(conv.output) ? 1 : 1.7) : conv.strided ? 1 : 0.55;
     const double copying =
         copy_cycles(kernels, conv, conv.input, unpadded_traffic(conv, blocking), most, false) +
         copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), most, false);
     const double work =
         chunks_.count * (vectors * rows * (30 + 20 * tiles + outer_taps * row_cycles) +
-                         (in_place ? kInPlaceShare : 1) * copying +
-                         blocking.count() * (in_place ? 1.5 : 3) * kBlockCycles);
+                         moving * copying + blocking.count() * (in_place ? 1.5 : 3) * kBlockCycles);
     const int workers = workspace.workers();
     if (conv.pass == Pass::forward) {
       this->packed.reserve(chunks_.count * conv.taps() * width, settings, workspace,

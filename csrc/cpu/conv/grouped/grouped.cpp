@@ -39,7 +39,7 @@ struct Grouped : Driver<Real> {
     views_output = may_view && conv.out_channels == 1 && conv.holds_vectors(conv.output);
     const double input_bytes = 1.0 * sizeof(Real) * conv.batch * conv.groups * conv.input_cells();
     fetches_ahead = views_input && is_past_near_caches(conv.caches, input_bytes);
-    const double share = std::max(this->share_of_outputs(chunks.count), 128.0);
+    const double share = std::max(this->share_of_written_outputs(chunks.count), 128.0);
     const double outputs = std::min({cache_room(0.25, output_pitch), share, 2048.0});
     blocking = Blocking(
         windows, {.inputs = cache_room(0.35, input_pitch) / std::max(windows.live_share(), 0.4),

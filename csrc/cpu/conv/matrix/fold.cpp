@@ -113,8 +113,10 @@ class MatrixFold : public Driver<Real> {
     const double columns = 1.0 * conv.groups * conv.out_channels * conv.taps();
     const double run = planar_ ? conv.axes[2].taps : channels;
     const double pieces = columns / run * std::ceil(run / kernels.lanes), blocks = blocking.count();
-    const double multiplying =
-        schedule.multiplied ? 0 : plan_products(settings, largest, multiplied);
+    const double multiplying = schedule.multiplied
+                                   ? sets * slabs() * multiplied * (4 + 40.0 / largest.input.row) +
+                                         multiplied * columns * sizeof(Real) * kCrossingCycles
+                                   : plan_products(settings, largest, multiplied);
     const double work =
         multiplying +
         multiplied * std::max((conv.axes[2].output < kernels.lanes ? 9 : 3) * pieces,

@@ -33,10 +33,10 @@ double copy_lines_cycles(const Kernels<Real>& kernels, const Operand& operand) {
   const Offsets &rows = operand.depth, &columns = operand.lines;
   const Index lanes = kernels.lanes;
   const double vectors = ceil_div(columns.count, lanes);
-  if (columns.adjacent()) return rows.count * (1.6 * vectors + 4);
+  if (columns.adjacent()) return rows.count * (1.8 * vectors + 6);
   if (!rows.table && !columns.table) {
     if (rows.adjacent() && rows.count > 1)
-      return vectors * (3.2 * round_up(rows.count, lanes) + 20);
+      return vectors * (3.8 * round_up(rows.count, lanes) + 20);
     return rows.count * vectors * (columns.step == 2 ? 3.5 : 2.2 * lanes);
   }
   // The first few vectors stand for all.
@@ -51,7 +51,7 @@ double copy_lines_cycles(const Kernels<Real>& kernels, const Operand& operand) {
     const bool adjacent = columns[last] - columns[first] == last - first;
     const double each =
         loads <= kMostGatherLoads && lanes > kMostGatherLoads ? 1 + 2 * loads : lanes;
-    cycles += adjacent ? 10 + 2.0 * rows.count : 6 * lanes + each * rows.count;
+    cycles += adjacent ? 10 + 2.6 * rows.count : 6 * lanes + each * rows.count;
   }
   return cycles * vectors / sampled;
 }
@@ -214,7 +214,9 @@ template <class Real>
 double Multiplication<Real>::kernel_cycles(const Kernels<Real>& kernels, double rows,
                                            double columns, double depth) const {
   // A step is bound by its multiplications, its loads, or one multiplication's latency.
-  const auto step = [](double r, double v) { return std::max({0.56 * r * v, 0.6 * (r + v), 4.2}); };
+  const auto step = [](double r, double v) {
+    return std::max({0.565 * r * v, 0.6 * (r + v), 4.2});
+  };
   if (form_.dots) {
     const double row_tiles = std::ceil(rows / dot_rows(kernels.product_vectors));
     const double column_tiles = std::ceil(columns / dot_columns(kernels.product_vectors));
@@ -226,7 +228,7 @@ double Multiplication<Real>::kernel_cycles(const Kernels<Real>& kernels, double 
   const double vectors = std::ceil(columns / lanes_);
   const double whole = std::floor(vectors / kernels.product_vectors);
   const double rest = vectors - whole * kernels.product_vectors;
-  const auto tile = [&](double v) { return v == 0 ? 0 : step(r, v) * depth + 12 + r * v; };
+  const auto tile = [&](double v) { return v == 0 ? 0 : step(r, v) * depth + 36 + r * v; };
   return strips * (12 + whole * tile(kernels.product_vectors) + tile(rest));
 }
 

@@ -43,7 +43,7 @@ struct Narrow : Driver<Real> {
     copying = bundles.count *
               (copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), ins, true) +
                copy_cycles(kernels, conv, conv.output, blocking.output_traffic(), outs, true) +
-               blocking.count() * kBlockCycles);
+               blocking.count() * 2 * kBlockCycles);
   }
 
   Staged<Real> stage_inputs(const Buffers& buffers, const Launch& launch, int worker,
@@ -95,9 +95,10 @@ class NarrowForward : public Narrow<Real> {
         product_cycles(kernels, conv.out_channels, this->row, taps * conv.in_channels,
                        steps_over_taps() ? taps * conv.in_channels / conv.axes[2].taps : taps);
     const int workers = workspace.workers();
-    this->cycles = elapsed(conv.groups * conv.outputs() / this->row * products + this->copying,
-                           bundles.count * blocking.count(), workers) +
-                   this->packing_cycles(weight_cycles(kernels, conv), conv.groups);
+    this->cycles =
+        elapsed(conv.groups * conv.outputs() / this->row * (products + 40) + this->copying,
+                bundles.count * blocking.count(), workers) +
+        this->packing_cycles(weight_cycles(kernels, conv), conv.groups);
   }
 
   void pack_weights(const Buffers& buffers, const Launch& launch) const {

@@ -8,7 +8,6 @@ namespace {
 constexpr Index kStagedInputs = 16;     // input channels of the weight that are staged at once
 constexpr Index kWidestTransform = 32;  // in channels, of tiles that are transformed together
 constexpr double kFewestOutputs = 64;   // of a block that is cut small to share it out
-constexpr double kCrossingCycles = 2.0 / 64;  // for a byte that moves from one core to another
 
 // Per axis, or per factor.
 using Steps = std::array<Index, kAxes>;
@@ -412,7 +411,7 @@ double Domain::input_cycles() const {
   return stagings *
              (copy_cycles(kernels, conv, conv.input, blocking.input_traffic(), channels, false) +
               tile_count * tile.pieces() * transform_cycles(tile, channels, kernels.lanes, 1)) +
-         ins.count * blocking.count() * kBlockCycles;
+         ins.count * blocking.count() * 1.5 * kBlockCycles;
 }
 
 double Domain::output_cycles() const {

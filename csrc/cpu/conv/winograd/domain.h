@@ -29,7 +29,7 @@ enum class Sharing {
 // A slab's depth bounds the length of a float sum, and so its rounding.
 constexpr Index kSlabDepth = 128;
 constexpr Index kPanelWidth = 64;
-constexpr Index kLeastProduct = 8192;  // in vector multiply-adds
+constexpr Index kLeastProduct = 16384;  // in vector multiply-adds
 
 struct Schedule {
   Tile tile;
