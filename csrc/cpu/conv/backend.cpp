@@ -122,7 +122,7 @@ std::vector<Plan> plan_input_grad(const Listing& algorithm, const Phases& phases
     const bool pointwise = phases.is_one_pass() && phases.phases[0].conv.taps() == 1;
     if (pointwise) return plan_phase(plan_matrix, phases.phases[0], settings);
     if (upsampling) return plan_phase(plan_matrix, {*upsampling}, settings);
-    return {declined("matrix", "a stride with a dilation, or over 4096 residues")};
+    return {declined("matrix", "a stride with a large dilation, or over 4096 residues")};
   }
   if (algorithm.upsamples && upsampling && !phases.is_one_pass() &&
       upsampling->upsampling() <= kMostUpsampling) {

@@ -1,5 +1,7 @@
 #include "cpu/conv/output_classes.h"
 
+#include <numeric>
+
 #include "cpu/conv/live_taps.h"
 
 namespace dilconv::cpu {
@@ -10,7 +12,21 @@ struct ResidueSpan {
   Range slots, taps;
   Index residue;
   Index kernel_origin;
+  Index first_tap = 0;  // of the window, from which `taps` count in steps of tap_period()
 };
+
+// With both a stride and a dilation, an output takes only one in so many of its window's taps.
+Index tap_period(const Conv& conv, int axis) {
+  if (conv.upsampling(axis) == 1) return 1;
+  const Axis& posed = (*conv.transposes)[axis];
+  return posed.dilation / std::gcd(posed.stride, posed.dilation);
+}
+
+// How far back in the kernel each such step goes.
+Index kernel_period(const Conv& conv, int axis) {
+  const Axis& posed = (*conv.transposes)[axis];
+  return posed.stride / std::gcd(posed.stride, posed.dilation);
+}
 
 std::vector<ResidueSpan> residue_spans(const Conv& conv, const Conv& windows, const Block& block,
                                        int axis) {
@@ -22,25 +38,32 @@ std::vector<ResidueSpan> residue_spans(const Conv& conv, const Conv& windows, co
     return result;
   }
   const Axis& posed = (*conv.transposes)[axis];
+  const Index period = tap_period(conv, axis), back = kernel_period(conv, axis);
   for (Index residue = 0; residue < posed.stride; ++residue) {
-    // Tap t of a window is tap `origin - t * stride` of the kernel, if the kernel has one.
-    const Index origin = posed.stride == 1
-                             ? posed.taps - 1
-                             : windows.axes[axis].pad * posed.stride + posed.pad + residue;
-    const Range own{floor_div(origin - posed.taps, posed.stride) + 1,
-                    floor_div(origin, posed.stride) + 1};
+    // Tap t of a window lies `position - t * stride` into the dilated kernel, which may have a tap
+    // there.
+    const Index position = windows.axes[axis].pad * posed.stride + posed.pad + residue;
+    Index first = 0, origin = posed.taps - 1;
+    if (posed.stride > 1) {
+      while (first < period && (position - first * posed.stride) % posed.dilation != 0) ++first;
+      origin = (position - first * posed.stride) / posed.dilation;
+    }
+    const Range own = first == period ? Range{}
+                                      : Range{floor_div(origin - posed.taps, back) + 1,
+                                              floor_div(origin, back) + 1};
     const Index end =
         block.output.axes[axis].slots_below(ceil_div(posed.input - residue, posed.stride));
     for (const Span& span : spans) {
       const Range slots{span.slots.begin, std::min(span.slots.end, end)};
       if (slots.empty()) break;
-      Range taps{std::max(span.taps.begin, own.begin), std::min(span.taps.end, own.end)};
+      Range taps{std::max(ceil_div(span.taps.begin - first, period), own.begin),
+                 std::min(ceil_div(span.taps.end - first, period), own.end)};
       if (taps.empty()) taps = {};
       ResidueSpan* const last = slots.begin > 0 ? &result.back() : nullptr;
       if (last && last->taps.begin == taps.begin && last->taps.end == taps.end) {
         last->slots.end = slots.end;
       } else {
-        result.push_back({slots, taps, residue, origin});
+        result.push_back({slots, taps, residue, origin, first});
       }
     }
   }
@@ -105,8 +128,8 @@ OutputClasses::OutputClasses(const Conv& conv, const Conv& windows, const Block&
   for (Index a = kAxes - 1, pitch = 1; a >= 0; pitch *= conv.axes[a--].taps) {
     spans[a] = residue_spans(conv, windows, block, a);
     kernel_pitches[a] = pitch;
-    kernel_steps_[a] = conv.transposes ? -conv.upsampling(a) * pitch : pitch;
-    input_steps_[a] = inputs.tap[a];
+    kernel_steps_[a] = conv.transposes ? -kernel_period(conv, a) * pitch : pitch;
+    input_steps_[a] = tap_period(conv, a) * inputs.tap[a];
     window_steps[a] = conv.upsampling(a) * outputs.slot[a];
   }
   classes.reserve(spans[0].size() * spans[1].size() * spans[2].size());
@@ -115,7 +138,8 @@ OutputClasses::OutputClasses(const Conv& conv, const Conv& windows, const Block&
   RowPair* next = rows.get();
   const auto add_class = [&](const ResidueSpan& zs, const ResidueSpan& ys, const ResidueSpan& xs) {
     const Index first = next - rows.get();
-    const RowPair corner{inputs.origin + xs.slots.begin * step.a,
+    const RowPair corner{inputs.origin + xs.slots.begin * step.a + zs.first_tap * inputs.tap[0] +
+                             ys.first_tap * inputs.tap[1] + xs.first_tap * inputs.tap[2],
                          outputs.origin + xs.slots.begin * step.c + zs.residue * outputs.slot[0] +
                              ys.residue * outputs.slot[1] + xs.residue * outputs.slot[2]};
     for (Index n = 0; n < block.output.batch.size(); ++n) {

@@ -114,7 +114,8 @@ double Conv::live_share(int a) const {
 }
 
 // Window j holds the outputs from j * stride on. Its last tap reads the last input that reaches
-// any of them, and its first tap the first.
+// any of them, and its first tap the first. With both a stride and a dilation, each output takes
+// only some of those between.
 Conv Conv::windows() const {
   Conv coarse = *this;
   coarse.transposes.reset();
@@ -122,7 +123,8 @@ Conv Conv::windows() const {
     const Axis& axis = (*transposes)[a];
     const Index pad = floor_div((axis.taps - 1) * axis.dilation - axis.pad, axis.stride);
     const Index taps = axis.stride == 1 ? axis.taps : pad + ceil_div(axis.pad, axis.stride) + 1;
-    coarse.axes[a] = {axis.output, ceil_div(axis.input, axis.stride), taps, 1, axis.dilation, pad};
+    const Index dilation = axis.stride == 1 ? axis.dilation : 1;
+    coarse.axes[a] = {axis.output, ceil_div(axis.input, axis.stride), taps, 1, dilation, pad};
   }
   return coarse;
 }
@@ -226,7 +228,7 @@ Phases to_phases(const ConvProblem& problem) {
 }
 
 std::optional<Conv> to_upsampling(const ConvProblem& problem) {
-  constexpr double kMostResidues = 4096;
+  constexpr double kMostResidues = 4096, kMostDilatedReach = 16;
   Conv conv = with_roles_swapped(problem);
   conv.transposes.emplace();
   double residues = 1;
@@ -234,7 +236,9 @@ std::optional<Conv> to_upsampling(const ConvProblem& problem) {
     Axis& axis = (*conv.transposes)[a] = problem.axes[a];
     drop_unused_steps(axis);
     residues *= axis.stride;
-    if (residues > kMostResidues || (axis.stride > 1 && axis.dilation > 1)) return {};
+    const double reach = (axis.taps - 1.0) * axis.dilation / axis.stride;
+    const bool far_apart = axis.stride > 1 && axis.dilation > 1 && reach > kMostDilatedReach;
+    if (residues > kMostResidues || far_apart) return {};
     conv.axes[a] = {axis.output, axis.input, axis.taps};
   }
   return conv;

@@ -86,8 +86,9 @@ struct Phases {
 Phases to_phases(const ConvProblem& input_grad);
 
 // An input gradient as one forward pass over all its residues, with the taps in the weight's own
-// order. Its `axes` give only the sizes of the tensors and of the kernel. There is none if an axis
-// is both strided and dilated, or if the strides multiply to more than a few thousand.
+// order. Its `axes` give only the sizes of the tensors and of the kernel. There is none if a
+// dilation takes a kernel across many strides, or if the strides multiply to more than a few
+// thousand.
 std::optional<Conv> to_upsampling(const ConvProblem& input_grad);
 
 }  // namespace dilconv::cpu

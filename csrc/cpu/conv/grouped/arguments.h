@@ -26,12 +26,13 @@ struct LaneProduct {
 
 constexpr int kMostGroupChannels = 16;
 
-// Reorders the channels of staged cells in place. A set is one vector of groups of `channels`
-// each: [group][channel] as in a tensor, or [channel][group] as a LaneProduct takes it.
+// Reorders the channels of cells, which may be in place. A set is one vector of groups of
+// `channels` each: [group][channel] as in a tensor, or [channel][group] as a LaneProduct takes it.
 template <class Real>
 struct Regrouping {
-  Real* values;
-  Index cells, pitch;
+  const Real* source;
+  Real* target;
+  Index cells, source_pitch, target_pitch;
   Index sets, channels;
   bool to_lanes;
 };

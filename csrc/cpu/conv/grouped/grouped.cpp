@@ -84,8 +84,31 @@ struct Grouped : Driver<Real> {
                bool to_lanes) const {
     if (channels == 1) return;
     region.for_each_run([&](Index cell, Index count) {
+      Real* const values = staged.at(cell, 0);
       kernels.regroup(
-          {staged.at(cell, 0), count, staged.pitch, sets_in(groups), channels, to_lanes});
+          {values, values, count, staged.pitch, staged.pitch, sets_in(groups), channels, to_lanes});
+    });
+  }
+
+  // Whether regrouping can be the copy from a tensor, or to it.
+  bool regroups_directly(const Strides& strides, Range groups, Index channels) const {
+    return channels > 1 && conv.holds_vectors(strides) && groups.size() % kernels.lanes == 0;
+  }
+
+  // kInput or kOutput, as a LaneProduct takes it.
+  void stage(const Region& region, const Buffers& buffers, ConvBuffer tensor, Range groups,
+             const Staged<Real>& staged) const {
+    const bool is_input = tensor == kInput;
+    const Index each = is_input ? conv.in_channels : conv.out_channels;
+    if (!regroups_directly(is_input ? conv.input : conv.output, groups, each) ||
+        (is_input && conv.prologue.any())) {
+      region.fetch(kernels, buffers, tensor, channels_of(groups, each), staged, false);
+      return regroup(region, staged, groups, each, true);
+    }
+    const Real* const first = static_cast<const Real*>(buffers[tensor]) + groups.begin * each;
+    region.for_each_stretch([&](Index cell, Cells cells) {
+      kernels.regroup({first + cells.offset, staged.at(cell, 0), cells.count, cells.step,
+                       staged.pitch, sets_in(groups), each, true});
     });
   }
 
@@ -94,9 +117,7 @@ struct Grouped : Driver<Real> {
                            const Block& block, Range groups) const {
     if (views_input) return static_cast<const Real*>(buffers[kInput]) + groups.begin;
     const Staged<Real> staged{workspace.at(inputs, launch, worker), input_pitch};
-    const Region region = Region::input(conv, block, Zeros::none);
-    region.load_input(kernels, buffers, channels_of(groups, conv.in_channels), staged);
-    regroup(region, staged, groups, conv.in_channels, true);
+    stage(Region::input(conv, block, Zeros::none), buffers, kInput, groups, staged);
     return staged.data;
   }
 
@@ -258,6 +279,14 @@ class GroupedForward : public Grouped<Real> {
       }
     }
     if (in_place) return writer.activate_in_place(outs);
+    if (!has_epilogue(conv, buffers) &&
+        this->regroups_directly(conv.output, groups, conv.out_channels)) {
+      Real* const first = static_cast<Real*>(buffers[kOutput]) + outs.begin;
+      return writer.region().for_each_stretch([&](Index cell, Cells cells) {
+        kernels.regroup({sums.at(cell, 0), first + cells.offset, cells.count, sums.pitch,
+                         cells.step, product.sets, conv.out_channels, false});
+      });
+    }
     this->regroup(writer.region(), sums, groups, conv.out_channels, false);
     scaling ? writer.write_scaled(outs, sums) : writer.write(outs, sums);
   }
@@ -308,9 +337,7 @@ class GroupedWeightGrad : public Grouped<Real> {
     const Range groups = chunks[chunk], outs = Base::channels_of(groups, conv.out_channels);
     const Staged<Real> grads{workspace.at(this->sums, launch, worker), this->output_pitch};
     if (!this->views_output) {
-      const Region region = Region::output(conv, conv.output, block);
-      region.load(kernels, buffers[kOutput], outs, grads);
-      this->regroup(region, grads, groups, conv.out_channels, true);
+      this->stage(Region::output(conv, conv.output, block), buffers, kOutput, groups, grads);
     }
     const OutputClasses sorted = this->classify(whole, block, this->views_output);
     Lookahead lookahead = this->new_lookahead(launch, worker);

@@ -229,7 +229,9 @@ double Multiplication<Real>::kernel_cycles(const Kernels<Real>& kernels, double 
   const double whole = std::floor(vectors / kernels.product_vectors);
   const double rest = vectors - whole * kernels.product_vectors;
   const auto tile = [&](double v) { return v == 0 ? 0 : step(r, v) * depth + 36 + r * v; };
-  return strips * (12 + whole * tile(kernels.product_vectors) + tile(rest));
+  // With 16 registers, an odd vector joins the two before it.
+  const bool joins = kernels.product_vectors == 2 && rest == 1 && whole > 0;
+  return strips * (12 + whole * tile(kernels.product_vectors) + (joins ? tile(2) / 2 : tile(rest)));
 }
 
 template <class Real>

@@ -131,8 +131,7 @@ DILCONV_INLINE void add_segment(typename Arithmetic::Sum (&sums)[Rows][Vectors],
       product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step), b_panel);
     }
   }
-  if (segment.depth % std::size_t{kUnrolledSteps} == 0) return;
-  paced.fetch();
+  if (segment.depth < kUnrolledSteps && segment.depth > 0) paced.fetch();
   for (Index left = segment.depth % std::size_t{kUnrolledSteps}; left > 0; --left) {
     product_step<Arithmetic>(sums, a, step_on(segment.a, a_step), step_on(b, b_step), b_panel);
   }
@@ -267,7 +266,7 @@ class Tiling {
   DILCONV_INLINE explicit Tiling(const Product<Real>& product) : product_(product) {
     for (Index s = 0; s < product.segment_count; ++s) {
       depth_ += product.segments[s].depth;
-      slots_ += (product.segments[s].depth + kUnrolledSteps - 1) / kUnrolledSteps;
+      slots_ += std::max<Index>(product.segments[s].depth / kUnrolledSteps, 1);
     }
   }
 

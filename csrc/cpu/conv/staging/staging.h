@@ -121,6 +121,12 @@ class Region {
     for (const Run& run : runs_) visit(run.cell, run.count);
   }
 
+  // The same, as visit(first cell, its place in the tensor).
+  template <class Visit>
+  void for_each_stretch(const Visit& visit) const {
+    for (const Run& run : runs_) visit(run.cell, Cells{run.offset, step_, run.count});
+  }
+
   // Whether test(value) holds for a staged value that lies in the tensor. For rare paths only.
   template <class Real, class Test>
   bool any_of(const Staged<Real>& staged, Index channels, const Test& test) const {
