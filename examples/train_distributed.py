@@ -26,6 +26,26 @@ def build_network() -> nn.Module:
     )
 
 
+def train(device: str, shard: bool, steps: int) -> None:
+    torch.manual_seed(0)
+    model = dilconv.convert(build_network()).to(device)  # the only change
+    if shard:
+        fully_shard(model, mesh=init_device_mesh(device, (distributed.get_world_size(),)))
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+    torch.manual_seed(distributed.get_rank())
+    for step in range(steps):
+        clean = torch.rand(4, 3, 32, 32, device=device)
+        loss = nn.functional.mse_loss(model(clean + 0.1 * torch.randn_like(clean)), clean)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if distributed.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a converted network on several processes.")
     parser.add_argument("--shard", action="store_true", help="FSDP2 in place of DDP")
@@ -38,24 +58,9 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if on_gpus else "gloo")
 
-    torch.manual_seed(0)
-    model = dilconv.convert(build_network()).to(device)  # the only change
-    if args.shard:
-        fully_shard(model, mesh=init_device_mesh(device, (distributed.get_world_size(),)))
-    else:
-        model = nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-
-    torch.manual_seed(distributed.get_rank())
-    for step in range(args.steps):
-        clean = torch.rand(4, 3, 32, 32, device=device)
-        loss = nn.functional.mse_loss(model(clean + 0.1 * torch.randn_like(clean)), clean)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if distributed.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.4f}")
-    distributed.barrier()  # or a process can hang tearing down work that is still in flight
+    # The model must go first. As a group's last owner, DDP can deadlock while freeing it.
+    train(device, args.shard, args.steps)
+    distributed.barrier()
     distributed.destroy_process_group()
 
 
