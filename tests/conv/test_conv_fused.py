@@ -276,6 +276,25 @@ def test_int8_vect_c_is_bit_exact(case, device):
         assert torch.equal(compute().cpu(), expected)
 
 
+@pytest.mark.parametrize(
+    ("channels", "kernel"),
+    [(21845, (3,)), (21846, (3,)), (16383, (2,)), (3640, (3, 3)), (3641, (3, 3)), (606, (3, 3, 3))],
+)
+@pytest.mark.parametrize("value", [-128, 127])
+def test_int8_sums_at_the_limit_of_a_winograd_tile(channels, kernel, value):
+    input = torch.full((1, channels, *(taps + 1 for taps in kernel)), value, dtype=torch.int8)
+    weight = torch.full((1, channels, *kernel), -128, dtype=torch.int8)
+    algorithms = set()
+    for algorithm, label, result in on_every_kernel(
+        lambda: conv_bias_activation(input, weight, activation=None, conv_scale=2.0**-24),
+        "cpu",
+        torch.int8,
+    ):
+        algorithms.add(algorithm)
+        assert (result == round(weight.numel() * value * -128 / 2**24)).all(), label
+    assert ("winograd" in algorithms) == (channels != 21846)
+
+
 @pytest.mark.parametrize(("first", "second"), [(-128, -128), (127, -128), (127, 127)])
 def test_the_longest_int8_sum(first, second, device):
     terms = 131071

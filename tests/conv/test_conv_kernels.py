@@ -117,6 +117,36 @@ def test_channels_last_tensors_used_in_place(case, dtype, device):
     check_exact(case, device, dtype, case.tensors(device, dtype, "last", small_integers))
 
 
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        # Results that end within a vector, in tiles of three vectors and of very few rows.
+        Case(9, 20, (5, 7), kernel=1, groups=3),
+        Case(7, 41, (3, 5), dilation=2),
+        Case(70, 45, (2,), kernel=1),
+        # Single frames, whose weight is read a few rows at a time.
+        Case(1, 75, (99,), kernel=99, padding=0, stride=20),
+        Case(3, 33, (41,), kernel=40, padding=0, batch=2),
+        # Groups that are regrouped as they are copied, and depthwise tiles of several vectors.
+        Case(4, 8, (5, 6), stride=2, groups=16),
+        Case(1, 1, (7, 9), stride=2, groups=96),
+        # Residues that take every second or third tap of their window, or none.
+        Case(2, 3, (13, 17), stride=2, dilation=3, groups=8),
+        Case(5, 4, (31,), kernel=4, stride=4, dilation=6),
+        Case(5, 4, (11, 23), stride=(2, 3), dilation=(2, 2)),
+        # Narrow Winograd tiles of neighbouring sub-grids, which are transformed together.
+        Case(8, 8, (7, 9, 23), dilation=(1, 2, 5)),
+    ],
+    ids=str,
+)
+def test_the_edges_of_special_forms(case, layout, device):
+    check_exact(
+        case, device, torch.float32, case.tensors(device, torch.float32, layout, small_integers)
+    )
+    check_accurate(case, device, torch.float32, case.tensors(device, torch.float32, layout))
+
+
 @pytest.mark.parametrize("seed", range(96))
 def test_random_problems_in_mixed_layouts(seed, device):
     case, dtype = random_case(seed), FLOATS[seed % 4]

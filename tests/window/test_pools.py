@@ -236,6 +236,30 @@ def test_layers(name, device):
         ours(2, dilation=1, dilations=1)
 
 
+@pytest.mark.parametrize("name", ["MaxPool2d", "AvgPool2d"])
+def test_a_layer_has_gradients_of_every_order_and_follows_its_attributes(name):
+    layer = getattr(dilconv.nn, name)(3, 2, 1)
+    x = torch.randn(1, 2, 5, 6, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(layer, x, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(lambda x: layer(x).square(), x)
+    for stride in (1, (1, 2), [2, 1]):
+        layer.stride = stride
+        torch.testing.assert_close(layer(x), getattr(torch.nn, name)(3, stride, 1)(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_operands_whose_channels_lie_at_the_other_end(dtype, isa):
+    signal = torch.randn(2, 37, 19, dtype=dtype).transpose(1, 2)
+    assert torch.equal(F.max_pool1d(signal, 3, 1), stock.max_pool1d(signal, 3, 1))
+    image = torch.randn(2, 19, 6, 10, dtype=dtype)
+    for x, layout in ((image, channels_last), (channels_last(image), torch.Tensor.contiguous)):
+        x = x.detach().requires_grad_()
+        grad = layout(torch.randn(2, 19, 3, 5, dtype=dtype))
+        for name in ("max_pool2d", "avg_pool2d"):
+            ours, theirs = (getattr(side, name)(x, 2) for side in (F, stock))
+            assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (ours, theirs)))
+
+
 def test_tracers_keep_sizes_dynamic():
     pools = dilconv.nn.MaxPool2d(3, 2, 1, ceil_mode=True), dilconv.nn.AvgPool2d(2, dilations=2)
     model, x = torch.nn.Sequential(*pools), torch.randn(2, 3, 16, 18, requires_grad=True)

@@ -171,8 +171,9 @@ struct Grouped : Driver<Real> {
       const double regrouping =
           shuffled ? 1.3 * std::log2(channels) / kernels.lanes : 1.1;  // per value
       const Index width = chunks[0].size() * channels;
-      return (views ? kInPlaceShare : 1) *
-                 copy_cycles(kernels, conv, strides, traffic, width, false) +
+      // A cell that ends within a vector takes masked loads and stores.
+      const double share = views ? kInPlaceShare : width % kernels.lanes != 0 ? 1.5 : 1;
+      return share * copy_cycles(kernels, conv, strides, traffic, width, false) +
              regrouping * traffic.cells * width;
     };
     return sets * blocks * products +

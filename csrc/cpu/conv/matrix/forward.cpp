@@ -65,13 +65,16 @@ class MatrixForward : public Driver<Real> {
     const double blocks = blocking.count(), sets = conv.groups * outs_.count;
     const double fill =
         conv.outputs() / (blocks * cells) * conv.out_channels / (outs_.count * outs_[0].size());
+    // Sets of outputs that lie side by side in the weight each read it in short stretches.
+    const bool cuts_rows = conv.weight.batch == 1 && outs_.count > 1 && !schedule.packs_ahead;
+    const double stretching = cuts_rows ? 1 + 1024.0 / std::max<Index>(outs_.width, 256) : 1;
     const double storing = (in_place ? kInPlaceShare : 1) *
                            copy_cycles(kernels, conv, conv.output, joined_outputs(conv, blocking),
                                        outs_[0].size(), planar_);
     const double work =
         sets * (blocks * (fill * multiplication_.cycles() + kBlockCycles) + storing +
                 windows_.cycles(kernels, usual, ins, blocking.input_traffic())) +
-        blocks * weight_reading_cycles(conv, weight_bytes(), cells);
+        blocks * stretching * weight_reading_cycles(conv, weight_bytes(), cells);
     this->cycles = elapsed(work, sets * blocks, workspace.workers());
     if (schedule.packs_ahead) {
       this->cycles += this->packing_cycles(conv.groups * group_size() * 3.2 / kernels.lanes,

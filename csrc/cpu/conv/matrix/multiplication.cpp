@@ -7,7 +7,7 @@ namespace {
 constexpr Index kDepth = 256;
 constexpr Index kDotDepth = 512;
 // With few rows, vectors are read in place from this many stretches of memory at a time.
-constexpr Index kStreams = 16;
+constexpr Index kStreams = 8;
 constexpr Index kFewLines = 2 * kProductRows;
 
 // target[j / panel * panel_pitch + r * pitch + j % panel] = the value in line j at depth r.
@@ -118,7 +118,7 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
   } else if (!(form.held_rows ? held : streamed).depth.adjacent()) {
     most_depth /= 2;  // Each step of the broadcast rows may take a cache line.
   }
-  depth_ = std::min(depth, Chunks(depth, most_depth, 16).width);
+  depth_ = std::min(depth, Chunks(depth, most_depth, std::min<Index>(most_depth, 16)).width);
   multiple_ = form.vectors_of_streamed() ? tile : 2 * kProductRows;
   const double fit = near_room<Real>(driver.conv, form.held_rows && !form.dots ? 0.22 : 0.12,
                                      form.dots ? depth_ : std::min(depth_, kDepth));
@@ -146,8 +146,10 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
       preparing_cycles(kernels, part, streamed_role_) * lines / part.lines.count;
   const double holding =
       preparing_cycles(kernels, held.part({0, held.lines.count}, {0, depth_}), held_role_);
-  cycles_ = (holding + streaming) * depth / depth_ +
-            depths * parts * (150 + kernel_cycles(kernels, rows, columns, depth / depths));
+  cycles_ =
+      (holding + streaming) * depth / depth_ +
+      depths * parts *
+          ((depth_ == kStreams ? 40 : 150) + kernel_cycles(kernels, rows, columns, depth / depths));
 }
 
 template <class Real>
@@ -229,6 +231,7 @@ double Multiplication<Real>::kernel_cycles(const Kernels<Real>& kernels, double 
   const double whole = std::floor(vectors / kernels.product_vectors);
   const double rest = vectors - whole * kernels.product_vectors;
   const auto tile = [&](double v) { return v == 0 ? 0 : step(r, v) * depth + 36 + r * v; };
+  if (kernels.product_vectors == 2 && rows <= 2) return 12 + std::ceil(vectors / 4) * tile(4);
   // With 16 registers, an odd vector joins the two before it.
   const bool joins = kernels.product_vectors == 2 && rest == 1 && whole > 0;
   return strips * (12 + whole * tile(kernels.product_vectors) + (joins ? tile(2) / 2 : tile(rest)));
@@ -261,8 +264,16 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
   };
   later.spread_over(work(lines, depth));
   Lookahead soon(workspace.at(soon_storage_, launch, worker));
-  for (Index d = 0; d * depth_ < depth; ++d) {
-    const Range deep = Chunks::part(d, depth_, depth), deeper = Chunks::part(d + 1, depth_, depth);
+  // A few streams are too little for a call, so all chunks between the first and last make one.
+  const bool repeats =
+      depth_ == kStreams && few_held_ && form_.vectors_of_streamed() &&
+      (result.padded || lines % lanes_ == 0) && depth > 3 * depth_ &&
+      access(held.part(all_held, {0, depth_}), held_role_) == Access::in_place &&
+      access(streamed.part({0, lines}, {0, depth_}), streamed_role_) == Access::in_place;
+  for (Index d = 0, chunks; d * depth_ < depth; d += chunks) {
+    chunks = repeats && d == 1 ? ceil_div(depth, depth_) - 2 : 1;
+    const Range deep = Chunks::part(d, depth_, depth),
+                deeper = Chunks::part(d + chunks, depth_, depth);
     const Ready first = prepare(kernels, held.part(all_held, deep), held_role_,
                                 workspace.at(held_buffer_, launch, worker));
     for (Index p = 0; p < parts; ++p) {
@@ -311,7 +322,10 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
            .scaling = result.scaling && deeper.empty() ? &*result.scaling : nullptr,
            .b_panel = b.line_pitch,
            .by_strips = true,
-           .missing_lanes = result.padded ? 0 : -columns & (lanes_ - 1)});
+           .missing_lanes = result.padded ? 0 : -columns & (lanes_ - 1),
+           .repeats = chunks,
+           .a_repeat = depth_ * a.step,
+           .b_repeat = depth_ * b.step});
       if (result.activation != Activation::none && deeper.empty()) {
         kernels.activate_rows(result.activation, result.slope, corner, rows, result.pitch, columns);
       }
