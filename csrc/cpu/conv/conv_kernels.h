@@ -145,8 +145,7 @@ struct DepthwiseTile {
 // How a tile's outputs lie: side by side, or along one sub-grid for a row of that many taps.
 enum DepthwiseForm { kNeighbours, kSliding3, kSliding5, kSliding7, kDepthwiseForms };
 
-// One output position of an outer axis: its offsets, the input's and the weight's at its first
-// live tap.
+// One output position of an outer axis. Its input and weight offsets are at its first live tap.
 struct DepthwiseLine {
   Index input, output, weight, taps;
 };

@@ -14,8 +14,8 @@ using TaskFunction = void (*)(const void* body, Index task, int worker);
 void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call, const void* body);
 
 // One round: calls body(task, worker) for every task in [0, tasks), with worker in [0, workers),
-// and returns when all have. Tasks go to whichever worker is free, so a result must not depend on
-// which one ran it.
+// and returns when all have. A worker that runs out of tasks takes others', so a result must not
+// depend on which one ran it.
 template <class Body>
 void for_each_task(const Launch& launch, int workers, Index tasks, const Body& body) {
   const TaskFunction call = [](const void* erased, Index task, int worker) {

@@ -5,7 +5,7 @@
 // are volatile for the reason that accumulate() gives.
 #pragma once
 
-#include "cpu/conv/product/product_kernel.h"
+#include "cpu/conv/product/tiling_kernel.h"
 #include "cpu/simd/convert.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {

@@ -1,8 +1,8 @@
-// The product under the direct, matrix and Winograd algorithms, whose reduction is in segments.
+// The register tile of the product under the direct, matrix, narrow and Winograd algorithms.
 //
-// A register tile is up to kProductRows rows by kProductVectors vectors: values of `a` are
-// broadcast against vectors of `b`. Rows of `b` and `c` are padded to whole vectors. A tile sums
-// from zero and meets `c` once, so splitting a reduction into calls also shortens its rounding.
+// It is usually kProductRows rows by kProductVectors vectors: values of `a` are broadcast against
+// vectors of `b`, whose rows are padded to whole vectors. A tile sums from zero and meets `c` once,
+// so splitting a reduction into calls also shortens its rounding.
 #pragma once
 
 #include "cpu/conv/product/tile_scaling_kernel.h"
@@ -205,8 +205,9 @@ DILCONV_INLINE void product_tile(const Product<Real>& product, Index row, Index 
   if constexpr (kPlain) {
     if (const TileScaling<Real>* const scaling = product.scaling) {
       scale_tile(sums, c, *scaling, row, column);
-      if (scaling->adds_side && ahead != 0)
+      if (scaling->adds_side && ahead != 0) {
         prefetch_tile<Vectors>(c, ahead + scaling->side_distance);
+      }
     }
   }
   store_tile(sums, c);
@@ -247,86 +248,5 @@ struct EvenTiles {
   }
   DILCONV_INLINE Index size_at(Index item) const { return size + (item < larger); }
 };
-
-template <class Arithmetic, class Real, int... Tile>
-constexpr auto tile_kernels(std::integer_sequence<int, Tile...>) {
-  return std::array{
-      product_tiles<Arithmetic, std::min(Tile % kTallRows + 1, tile_rows(Tile / kTallRows + 1)),
-                    Tile / kTallRows + 1, Real>...};
-}
-
-// Cuts a product into runs of tiles.
-template <class Arithmetic, class Real>
-class Tiling {
- public:
-  // Other arithmetics need a register more.
-  static constexpr int kWidest =
-      std::is_same_v<Arithmetic, PlainArithmetic<Real>> ? kWidestTile : kProductVectors;
-
-  DILCONV_INLINE explicit Tiling(const Product<Real>& product) : product_(product) {
-    for (Index s = 0; s < product.segment_count; ++s) {
-      depth_ += product.segments[s].depth;
-      slots_ += std::max<Index>(product.segments[s].depth / kUnrolledSteps, 1);
-    }
-  }
-
-  // `count` tiles side by side, of so many `vectors` each, from vector `first` on.
-  void multiply(Range rows, Index first, Index vectors, Index count) const {
-    static constexpr auto kTiles =
-        tile_kernels<Arithmetic, Real>(std::make_integer_sequence<int, kTallRows * kWidest>{});
-    const EvenTiles even(rows.size(), tile_rows(vectors));
-    const Index across = count * product_.repeats, tiles = even.count * across;
-    Lookahead::Paced paced(product_.lookahead, rows.size() * vectors * across * depth_, tiles,
-                           tiles * slots_);
-    const Index column = first * kLanes<Real>, b_panel = product_.b_panel;
-    const Index middle = rows.begin + even.larger,
-                shape = (vectors - 1) * kTallRows + even.size - 1;
-    TileRun run{{rows.begin, middle},
-                column,
-                b_panel != 0 ? first / kProductVectors * b_panel : column,
-                count,
-                b_panel != 0 ? b_panel : kProductVectors * kLanes<Real>};
-    if (!run.rows.empty()) kTiles[shape + 1](product_, run, paced);
-    run.rows = {middle, rows.end};
-    if (!run.rows.empty()) kTiles[shape](product_, run, paced);
-  }
-
- private:
-  const Product<Real>& product_;
-  Index depth_ = 0, slots_ = 0;
-};
-
-template <class Arithmetic, class Real>
-void multiply(const Product<Real>& product) {
-  if (product.rows <= 0) return;
-  constexpr int kWidest = Tiling<Arithmetic, Real>::kWidest;
-  const Tiling<Arithmetic, Real> tiling(product);
-  const Range all{0, product.rows};
-  if (kProductVectors > 2 && product.b_panel == 0 && !product.by_strips) {
-    const EvenTiles even(product.vectors, kProductVectors);
-    for (Index v = 0; v < product.vectors; v += even.size_at(v)) {
-      tiling.multiply(all, v, even.size_at(v), 1);
-    }
-    return;
-  }
-  const bool widens = product.rows <= kShortRows;
-  const Index width = widens ? kWidest : kProductVectors;
-  Index whole = widens ? product.vectors / kWidest : product.vectors / kProductVectors;
-  if (product.vectors == whole * width + 1 && whole > 0 && width < kWidest) --whole;
-  const Index rest = product.vectors - whole * width;
-  if (!product.by_strips) {
-    for (Index tile = 0; tile < whole; ++tile) tiling.multiply(all, tile * width, width, 1);
-    if (rest > 0) tiling.multiply(all, whole * width, rest, 1);
-    return;
-  }
-  // A narrower last tile takes the rows while they are still in the nearest cache.
-  const Index most = whole > 0 && rest > 0 ? 4 * kProductRows : product.rows;
-  for (Range rows{}; rows.end < product.rows;) {
-    rows = {rows.end,
-            product.rows - rows.end < most + kProductRows ? product.rows : rows.end + most};
-    if (whole > 0) tiling.multiply(rows, 0, width, whole);
-    if (rest > 0) tiling.multiply(rows, whole * width, rest, 1);
-  }
-}
 
 }  // namespace dilconv::cpu::DILCONV_TARGET
