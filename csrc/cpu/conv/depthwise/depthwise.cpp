@@ -26,9 +26,7 @@ class Depthwise : public Driver<Real> {
 
   Depthwise(const Conv& problem, const Settings& settings, Index channels, bool in_place)
       : Base(problem, settings), in_place_(in_place) {
-    const double cells = conv.outputs() + 1.0 * conv.batch * conv.input_cells();
-    fetches_rows_ =
-        in_place && is_past_near_caches(conv.caches, cells * conv.groups * sizeof(Real));
+    fetches_rows_ = in_place && (lies_far(conv, kInput) || lies_far(conv, kOutput));
     chunks_ = Chunks(conv.groups, channels, kernels.lanes);
     const Index width = chunks_.width;
     const double share =
@@ -288,7 +286,8 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
   // infinite if no form suits them.
   Plan in_place;
   in_place.cost = HUGE_VAL;
-  for (Index width = kWidestTask; width >= 16; width /= 2) {
+  // Few taps leave room in the nearest cache for the weights of longer stretches.
+  for (Index width = conv.taps() <= 9 ? 2 * kWidestTask : kWidestTask; width >= 16; width /= 2) {
     const Chunks chunks(conv.groups, width, lanes);
     if (chunks[chunks.count - 1].size() >= lanes) {
       Plan plan = make_plan<Depthwise>("depthwise", conv, settings, chunks.width, true);

@@ -226,7 +226,9 @@ struct ByChannels : WeightGrad {
       const Batch tiles = batch(number);
       transform_together(buffers, launch, tiles, group);
       share_out(buffers, launch, pieces, [&](Index piece, const Worker& worker) {
-        const Index slab = piece / panels.count, panel = piece % panels.count;
+        // A kernel's pieces share the weight's cache lines, so one worker should take them all.
+        const Index set = piece / tile.pieces(), panel = set % panels.count;
+        const Index slab = set / panels.count * tile.pieces() + piece % tile.pieces();
         multiply_piece(worker, tiles, panel, slab, at(grads, worker) + panel * outputs_size(),
                        at(sums, worker), false);
         if (!leave(worker, whole(group, panel, slab), at(sums, worker), number)) finite = false;
