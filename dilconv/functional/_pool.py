@@ -38,10 +38,12 @@ def _max_pool(
 ) -> Any:
     pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode)
     input = input if return_indices else _autocast(ndims, input)
-    result = None if return_indices else eager.pool(input, eager.from_arguments, (False, *pool))
-    if result is None and stock.comes_first(input):
+    result = None
+    if stock.comes_first(input):
         args: Any = *pool, return_indices
         result = stock.max_pool(ndims, input, *args)
+    elif not return_indices:
+        result = eager.pool(input, eager.from_arguments, (False, *pool))
     if result is not None:
         return result
     return call(ops.max_pool_with_indices if return_indices else ops.max_pool, input, *pool)
@@ -59,9 +61,10 @@ def _avg_pool(
     if divisor_override is not None:
         divisor_override = integer("divisor_override", divisor_override)
     args: Any = _autocast(ndims, input), *pool, divisor_override
-    result = eager.pool(input, eager.from_arguments, (True, *args[1:]))
-    if result is None and stock.comes_first(input):
+    if stock.comes_first(input):
         result = stock.avg_pool(ndims, *args)
+    else:
+        result = eager.pool(input, eager.from_arguments, (True, *args[1:]))
     return call(ops.avg_pool, *args) if result is None else result
 
 

@@ -37,12 +37,12 @@ class _MaxPool(Dilations, KnownToTools, _MaxPoolNd):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        if not self.return_indices:
-            output = eager.pool(input, eager.from_attributes, (self._ndims, *window))
-            if output is not None:
-                return output
         args: Any = input, *window, self.return_indices
-        output = stock.max_pool(self._ndims, *args) if stock.comes_first(input) else None
+        output = None
+        if stock.comes_first(input):
+            output = stock.max_pool(self._ndims, *args)
+        elif not self.return_indices:
+            output = eager.pool(input, eager.from_attributes, (self._ndims, *window))
         return type(self)._function(*args) if output is None else output
 
 
@@ -90,9 +90,10 @@ class _AvgPool(Dilations, KnownToTools, _AvgPoolNd):
         window = self.kernel_size, self.stride, self.padding
         divisor = None if ndims == 1 else self.divisor_override
         counting: Any = self.ceil_mode, self.count_include_pad, divisor
-        output = eager.pool(input, eager.from_attributes, (ndims, *window, dilation, *counting))
-        if output is None and stock.comes_first(input):
+        if stock.comes_first(input):
             output = stock.avg_pool(ndims, input, *window, dilation, *counting)
+        else:
+            output = eager.pool(input, eager.from_attributes, (ndims, *window, dilation, *counting))
         if output is not None:
             return output
         return type(self)._function(input, *window, *counting[: ndims + 1], dilation=dilation)

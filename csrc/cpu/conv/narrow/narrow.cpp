@@ -94,11 +94,13 @@ class NarrowForward : public Narrow<Real> {
     const double products =
         product_cycles(kernels, conv.out_channels, this->row, taps * conv.in_channels,
                        steps_over_taps() ? taps * conv.in_channels / conv.axes[2].taps : taps);
+    // Every row reads all of a group's weights, and waits for those that the cache cannot keep.
+    const double spilled = std::max(0.0, 1 - this->cache_room(0.5) / (conv.taps() * tap_pitch()));
+    const double per_row = products * (1 + 0.6 * spilled) + 40;
     const int workers = workspace.workers();
-    this->cycles =
-        elapsed(conv.groups * conv.outputs() / this->row * (products + 40) + this->copying,
-                bundles.count * blocking.count(), workers) +
-        this->packing_cycles(weight_cycles(kernels, conv), conv.groups);
+    this->cycles = elapsed(conv.groups * conv.outputs() / this->row * per_row + this->copying,
+                           bundles.count * blocking.count(), workers) +
+                   this->packing_cycles(weight_cycles(kernels, conv), conv.groups);
   }
 
   void pack_weights(const Buffers& buffers, const Launch& launch) const {
