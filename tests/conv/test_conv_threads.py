@@ -112,6 +112,16 @@ def test_blocks_follow_the_caches():
     assert tasks["small"] > 2 * tasks["large"]
 
 
+@pytest.mark.parametrize("name", ["forward", "input_grad"])
+def test_narrow_is_not_chosen_for_weights_that_outgrow_the_cache(name):
+    case = Case(256, 256, (64, 64), dilation=2)
+    compute = case.passes(*case.tensors())[name]
+    with threads(2), dilconv.options._override_state(caches=(32 << 10, MIB // 2, 32 * MIB, 8)):
+        plans = offered_plans(compute)
+    direct, narrow = (min(p.cost for p in plans if p.algorithm == a) for a in ("direct", "narrow"))
+    assert narrow > 1.2 * direct
+
+
 def test_a_workspace_is_kept_until_it_is_released():
     case = Case(64, 64, (40, 40))
     compute = case.passes(*case.tensors())["forward"]
