@@ -1,8 +1,10 @@
 """What the machine is, and the measured limits that a layer's time is held against."""
 
+import contextlib
 import functools
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,6 +13,16 @@ import dilconv
 from benchmarks.layers import Layer
 from dilconv._cli.timing import race
 from dilconv._runtime.library import native
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def describe(device: str) -> str:

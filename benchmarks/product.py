@@ -7,7 +7,7 @@ import ctypes.util
 import torch
 from torch import Tensor
 
-from benchmarks import contenders
+from benchmarks import contenders, machine
 from benchmarks.contenders import Call
 from benchmarks.layers import Layer
 from benchmarks.results import Result, Row
@@ -81,11 +81,7 @@ def product(args: argparse.Namespace) -> Result:
         "`ratio` is against the fastest of the others. "
         + ("Only BLIS reuses its result's memory." if blis else "BLIS is not installed.")
     )
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with machine.one_thread():
         result.rows = [_row(size, blis, args) for size in ([(8, 8, 8)] if args.smoke else SIZES)]
-    finally:
-        torch.set_num_threads(threads)
     result.target("against the fastest, geometric mean", geometric_mean, result.column("ratio"), 1)
     return result

@@ -1,14 +1,12 @@
 """Streams against hand-written caches, and against the same model on a whole signal."""
 
 import argparse
-import contextlib
 import functools
 import io
 import itertools
 import os
 import time
 import warnings
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -22,17 +20,6 @@ from benchmarks.results import Result
 AMP_CHUNK = 64
 VOCODER_CHUNK = 4
 VOCODER_SIGNAL = 128  # frames in the offline run
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _cached_in_torch(model: CachedAmp, chunk: Tensor) -> Call:
@@ -99,7 +86,8 @@ def _slowest_over_median(live: dilconv.Stream, chunk: Tensor, count: int) -> flo
     return float(seconds.quantile(0.999) / seconds.median())
 
 
-@_one_thread()
+@machine.one_thread()
+@torch.no_grad()
 def amp(args: argparse.Namespace) -> Result:
     """A 20-layer amp model, a chunk at a time, against a hand-written cache."""
     result = Result("A streamed amp model, on one thread (microseconds a chunk)")
@@ -146,7 +134,8 @@ def amp(args: argparse.Namespace) -> Result:
     return result
 
 
-@_one_thread()
+@machine.one_thread()
+@torch.no_grad()
 def vocoder(args: argparse.Namespace) -> Result:
     """HiFi-GAN at 4 frames a chunk, against its frozen run on a whole signal."""
     result = Result("A streamed vocoder, on one thread (milliseconds a frame)")

@@ -38,6 +38,15 @@ struct Pointwise : Driver<Real> {
   Index rows(const Block& block, Range channels) const {
     return planar ? channels.size() : block.output.cells();
   }
+  // Calls visit(block, channels, worker) for every part of the output.
+  template <class Visit>
+  void for_each_part(const Launch& launch, const Visit& visit) const {
+    const Index tasks = chunks.count * blocking.count();
+    for_each_task(launch, workspace.workers(), tasks, [&](Index task, int worker) {
+      const auto [chunk, block] = this->split(task, chunks.count);
+      visit(blocking.block(block), chunks[chunk], worker);
+    });
+  }
 
   static constexpr double kValues = 4096;
   bool planar;
@@ -49,15 +58,12 @@ struct Pointwise : Driver<Real> {
 template <class Real>
 struct Fill : Pointwise<Real> {
   using Base = Pointwise<Real>;
-  using Base::blocking, Base::chunks, Base::conv, Base::kernels, Base::workspace;
+  using Base::conv, Base::kernels, Base::workspace;
 
   Fill(const Conv& problem, const Settings& settings) : Base(problem, settings, problem.output) {}
 
   void run(const Buffers& buffers, const Launch& launch) const {
-    const Index blocks = blocking.count();
-    for_each_task(launch, workspace.workers(), chunks.count * blocks, [&](Index task, int worker) {
-      const Block block = blocking.block(task % blocks);
-      const Range channels = chunks[task / blocks];
+    this->for_each_part(launch, [&](const Block& block, Range channels, int worker) {
       const Staged<Real> sums = this->staged(this->first, launch, worker);
       kernels.zero(sums.data, 1, 0, this->rows(block, channels) * sums.pitch);
       OutputWriter<Real>(kernels, conv, buffers, block, workspace.at(this->second, launch, worker))
@@ -70,19 +76,15 @@ struct Fill : Pointwise<Real> {
 template <class Real>
 struct Copy : Pointwise<Real> {
   using Base = Pointwise<Real>;
-  using Base::blocking, Base::chunks, Base::conv, Base::kernels, Base::workspace;
+  using Base::conv, Base::kernels;
 
   Copy(const Conv& problem, const Settings& settings) : Base(problem, settings, problem.side) {}
 
   void run(const Buffers& buffers, const Launch& launch) const {
-    const Index tasks = chunks.count * blocking.count();
-    for_each_task(launch, workspace.workers(), tasks, [&](Index task, int worker) {
-      const auto [chunk, index] = this->split(task, chunks.count);
-      const Block block = blocking.block(index);
+    this->for_each_part(launch, [&](const Block& block, Range channels, int worker) {
       const Staged<Real> values = this->staged(this->first, launch, worker);
-      Region::output(conv, conv.output, block).load(kernels, buffers[kGrad], chunks[chunk], values);
-      Region::output(conv, conv.side, block)
-          .store(kernels, buffers[kResult], chunks[chunk], values);
+      Region::output(conv, conv.output, block).load(kernels, buffers[kGrad], channels, values);
+      Region::output(conv, conv.side, block).store(kernels, buffers[kResult], channels, values);
     });
   }
 };

@@ -110,7 +110,7 @@ class MatrixFold : public Driver<Real> {
       multiplied *= axis.input + cuts * std::min(axis.taps - 1, axis.input);
     }
     width_ = stretch_length(outs_[0]);
-    const double columns = 1.0 * conv.groups * conv.out_channels * conv.taps();
+    const double columns = all_columns();
     const double run = planar_ ? conv.axes[2].taps : channels;
     const double pieces = columns / run * std::ceil(run / kernels.lanes), blocks = blocking.count();
     const double multiplying = schedule.multiplied
@@ -177,11 +177,10 @@ class MatrixFold : public Driver<Real> {
       this->cycles =
           this->packing_cycles(2.0 * packed.bytes() / sizeof(Real) / kernels.lanes, sets * slabs());
     }
-    const double columns = 1.0 * conv.groups * conv.out_channels * conv.taps();
+    const double columns = all_columns();
     const double strips = std::max<double>(multiplied / strip_, blocking.count());
-    const double weight_bytes = sizeof(Real) * columns * conv.in_channels;
     return strips * (columns / std::min(width_, length) * multiplication_.cycles() +
-                     weight_reading_cycles(conv, weight_bytes, strip_)) +
+                     weight_reading_cycles(conv, weight_bytes(), strip_)) +
            sets *
                positions_.cycles(kernels, largest, ins, {multiplied, 1.0 * largest.input.row, 1});
   }
@@ -206,10 +205,9 @@ class MatrixFold : public Driver<Real> {
            slab / slabs_per_stretch() * conv.out_channels + slab_columns(set, slab).begin;
   }
 
-  bool far_weights() const {
-    return is_far(conv.caches, 1.0 * sizeof(Real) * conv.groups * conv.out_channels *
-                                   conv.in_channels * conv.taps());
-  }
+  Index all_columns() const { return conv.groups * conv.out_channels * conv.taps(); }
+  double weight_bytes() const { return 1.0 * sizeof(Real) * all_columns() * conv.in_channels; }
+  bool far_weights() const { return is_far(conv.caches, weight_bytes()); }
   Operand stored_weights(const void* weight, Index set, Index slab) const {
     const Index step = schedule_.order.step;
     const Index first = set / outs_.count * conv.weight_group + first_column(set, slab) * step;
@@ -332,7 +330,7 @@ class MatrixFold : public Driver<Real> {
   // Adds windows that were multiplied beforehand, a row of positions at a time.
   void add_products(const Real* products, const Box& positions, const Offsets& windows,
                     const std::vector<ScatterPiece>& pieces, Real* sums) const {
-    const Index pitch = conv.groups * conv.out_channels * conv.taps();
+    const Index pitch = all_columns();
     const auto& [zs, ys, xs] = positions.axes;
     Range row{0, xs.size()};
     for (Index n = positions.batch.begin; n < positions.batch.end; ++n) {
