@@ -49,7 +49,7 @@ def cpu_libraries() -> list[Extension]:
     """The ops, which need no Python, and the Python module over them."""
     bindings = find("torch", "*_bindings.cpp")
     executor = [path for path in find("torch", "*.cpp") if path not in (*bindings, CUDA_BACKEND)]
-    sources = [*find("core", "*.cpp"), *find("cpu", "*.cpp"), *executor]
+    sources = [*find("core", "*.cpp"), *find("cpu", "*.cpp"), *find("engine", "*.cpp"), *executor]
     return [
         # Its symbols are visible to the other two libraries, yet its own calls stay direct.
         host_library(MAIN_LIBRARY, sources, "-fno-semantic-interposition"),

@@ -15,6 +15,7 @@ from benchmarks import (
     cost_model,
     gpu,
     inference,
+    long_kernels,
     machine,
     model_layers,
     overhead,
@@ -47,6 +48,9 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "bfloat16": training.bfloat16,
     "half": training.half,
     "forward": inference.forward,
+    "long": long_kernels.long,
+    "rates": long_kernels.rates,
+    "filters": long_kernels.filters,
     "fused": inference.fused,
     "int8": inference.int8,
     "choice": cost_model.choice,
@@ -72,6 +76,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
 TABLES: dict[str, Callable[[argparse.Namespace], list[Layer]]] = {
     "dilated": lambda args: tables.read_table(tables.DILATED),
     "ordinary": lambda args: tables.read_table(tables.ORDINARY),
+    "long": lambda args: tables.read_table(tables.LONG),
     "sweep": lambda args: sweep.sweep_layers(seed=args.seed),
 }
 CUDA_SUITES = ("gpu", "fused", "int8", "windows", "pools", "models", "model-training")

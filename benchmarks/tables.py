@@ -1,4 +1,4 @@
-"""Reads tables of layers: the two that come with the benchmarks, or a user's own."""
+"""Reads tables of layers: those that come with the benchmarks, or a user's own."""
 
 import csv
 from pathlib import Path
@@ -7,6 +7,7 @@ from benchmarks.layers import COLUMNS, Layer
 
 DILATED = Path(__file__).with_name("layers.csv")
 ORDINARY = Path(__file__).with_name("ordinary.csv")
+LONG = Path(__file__).with_name("long.csv")
 REQUIRED = ("name", "in_channels", "out_channels", "size", "kernel")
 
 

@@ -1,14 +1,14 @@
 """Fast dilated convolution and window reduction for PyTorch."""
 
 from dilconv import functional, nn, tf
+from dilconv._compile.fuse import fuse
+from dilconv._convert import pickles as _pickles
+from dilconv._convert.conversion import convert, revert
 from dilconv._ops.descriptor import ConvolutionDescriptor
-from dilconv._rewrite import pickles as _pickles
-from dilconv._rewrite.conversion import convert, revert
-from dilconv._rewrite.fuse import fuse
-from dilconv._rewrite.streaming.live import Stream, stream
 from dilconv._runtime.explain import Report, explain
 from dilconv._runtime.library import library_paths, release_memory
 from dilconv._runtime.options import options
+from dilconv._stream.live import Stream, stream
 
 __version__ = "0.1.0"
 __all__ = [

@@ -5,6 +5,7 @@
 // not overlap themselves or anything else, and start out uninitialised.
 #pragma once
 
+#include "core/functions.h"
 #include "core/types.h"
 
 namespace dilconv {
@@ -14,8 +15,6 @@ constexpr int kAxes = 3;
 
 // Each pass writes one of `output`, `input` and `weight`, and reads the other two.
 enum class Pass { forward, input_grad, weight_grad };
-
-enum class Activation { none, relu, relu6, leaky_relu, elu, gelu, silu, hardswish, sigmoid, tanh };
 
 // Output o and tap t read input o * stride + t * dilation - pad.
 struct Axis {
@@ -52,12 +51,14 @@ struct Strides {
   }
 };
 
-// What a forward pass or a transposed convolution applies to the activations that it reads:
-// activation(input_scale * value + input_shift). The padding stays zero. CPU and floats only.
+// What a pass applies to the activations that it reads, but never to an output gradient:
+// activation(input_scale * (value - input_centre) + input_shift). The padding stays zero. CPU and
+// floats only.
 struct Prologue {
-  bool scaled = false;  // whether kInputScale and kInputShift are given
+  bool scaled = false;  // whether kInputScale and kInputShift are given, and perhaps kInputCentre
   Activation activation = Activation::none;
-  double negative_slope = 0;
+  double negative_slope = 0;  // without kInputSlopes
+  bool per_sample = false;    // those three have a row for each sample
 
   DILCONV_HOST_DEVICE constexpr bool any() const {
     return scaled || activation != Activation::none;
@@ -75,6 +76,8 @@ struct Epilogue {
   double side_scale = 1;
   // The side input is added to the activation's value instead of its argument.
   bool side_after_activation = false;
+  // Whether kMoments is to get the statistics of the result: see Plan::gives_moments.
+  bool moments = false;
 };
 
 struct ConvProblem {
@@ -87,6 +90,8 @@ struct ConvProblem {
   Index in_channels = 1;   // per group
   Index out_channels = 1;  // per group
   Axis axes[kAxes];
+  // Along these axes no result may depend on a cell later than its own window, even by rounding.
+  bool causal[kAxes] = {};
   Strides input, weight, output, side;
   Epilogue epilogue;
   Prologue prologue;
@@ -115,6 +120,11 @@ enum ConvBuffer {
   kPreactivation,  // written, with the output's strides: the activation's argument
   kInputScale,     // one per channel of the activations that are read
   kInputShift,     // likewise
+  kInputCentre,    // likewise
+  kInputSlopes,    // likewise: the activation's second operand
+  kInputGains,     // likewise: its third
+  kSlope,          // one value, in place of Epilogue::negative_slope
+  kMoments,        // a cpu::Moments
   kPackedWeight,   // WeightPacking::bytes, aligned as a workspace is
   kConvBuffers,
 };

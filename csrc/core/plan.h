@@ -41,22 +41,23 @@ struct Settings {
   Caches caches{};
   // With `frozen`: no WeightPacking larger than this is offered.
   std::size_t most_packed_bytes = SIZE_MAX;
+  // With `frozen`: offer smaller packings too, for a caller that shares a budget among weights.
+  bool every_packing = false;
+
+  bool operator==(const Settings&) const = default;
 };
 
 // The addresses that a plan works on, by position. Any that was never set is null.
 class Buffers {
  public:
   Buffers() = default;
-  Buffers(std::initializer_list<void*> addresses) : addresses_(addresses) {}
+  Buffers(std::initializer_list<void*> addresses) { std::ranges::copy(addresses, addresses_); }
 
-  void* operator[](std::size_t i) const { return i < addresses_.size() ? addresses_[i] : nullptr; }
-  void set(std::size_t i, void* address) {
-    if (i >= addresses_.size()) addresses_.resize(std::max<std::size_t>(i + 1, 16));
-    addresses_[i] = address;
-  }
+  void* operator[](std::size_t i) const { return addresses_[i]; }
+  void set(std::size_t i, void* address) { addresses_[i] = address; }
 
  private:
-  std::vector<void*> addresses_;
+  void* addresses_[16] = {};
 };
 
 // Calls body(0) to body(count - 1), concurrently if it can, and returns when all have.
@@ -90,6 +91,10 @@ struct Plan {
   std::size_t workspace = 0;
   Step run;
   WeightPacking packing{};
+  // Whether it heeds Epilogue::moments. Otherwise its caller must read the result again for them.
+  bool gives_moments = false;
+  // Whether its vectors run along rows, so that it would rather have channels-first tensors.
+  bool is_planar = false;
 };
 
 inline Plan declined(std::string algorithm, std::string refusal) {

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "torch/state_lock.h"
+#include "engine/state_lock.h"
 
 namespace dilconv::ops {
 namespace {
@@ -24,6 +24,8 @@ std::vector<Plan> Backend::plan(const Work::Problem& problem, Settings settings,
   if (auto* p = std::get_if<EpilogueGradProblem>(&problem)) {
     return planners_.epilogue_grad(*p, settings);
   }
+  if (auto* p = std::get_if<MomentsProblem>(&problem); p && planners_.moments)
+    return planners_.moments(*p, settings);
   return {};
 }
 
@@ -34,12 +36,12 @@ double Backend::seconds(const std::function<void()>& work, Device) const {
 }
 
 void register_backend(std::int32_t device_type, const Backend* backend) {
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   backends()[device_type] = backend;
 }
 
 const Backend* backend_for(Device device) {
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   return backends()[device.type];
 }
 

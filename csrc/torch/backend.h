@@ -16,6 +16,7 @@ struct Planners {
   For<WindowProblem> window;
   For<ScatterProblem> scatter;
   For<ScanProblem> scan;
+  For<MomentsProblem> moments = nullptr;
 };
 
 class Backend {

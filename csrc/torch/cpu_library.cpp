@@ -1,6 +1,7 @@
 // The CPU back end, on torch's threads.
 #include "cpu/conv/backend.h"
 #include "cpu/runtime/arena.h"
+#include "cpu/steps/steps.h"
 #include "cpu/window/backend.h"
 #include "torch/backend.h"
 
@@ -11,7 +12,7 @@ class CpuBackend : public Backend {
  public:
   CpuBackend()
       : Backend({cpu::plan_conv, cpu::plan_epilogue_grad, cpu::plan_window, cpu::plan_scatter,
-                 cpu::plan_scan}) {
+                 cpu::plan_scan, cpu::plan_moments}) {
     register_backend(aoti_torch_device_type_cpu(), this);
   }
 

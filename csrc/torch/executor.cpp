@@ -3,8 +3,8 @@
 #include <deque>
 #include <unordered_map>
 
+#include "engine/state_lock.h"
 #include "torch/job.h"
-#include "torch/state_lock.h"
 
 namespace dilconv::ops {
 namespace {
@@ -58,7 +58,7 @@ std::string key_of(const Op& op, const Values& values, const Conditions& conditi
   write(conditions.autotune);
   for (int i = 0; i < std::ssize(values); ++i) {
     write(static_cast<char>(values[i].index()));
-    // Layers of one shape share a job, whichever weight is theirs.
+    // Stored programs have any number there.
     if (i == op.frozen) {
       write(std::get<Index>(values[i]) != 0);
     } else {
@@ -73,7 +73,7 @@ std::shared_ptr<const Job> job_for(const Op& op, const Values& values,
   const std::string key = key_of(op, values, conditions);
   Jobs& remembered = jobs();
   {
-    const auto lock = lock_state();
+    const auto lock = engine::lock_state();
     const auto found = remembered.by_key.find(key);
     if (found != remembered.by_key.end()) return found->second;
   }
@@ -82,7 +82,7 @@ std::shared_ptr<const Job> job_for(const Op& op, const Values& values,
   const Backend* backend = backend_for(conditions.device);
   if (conditions.autotune && backend && backend->is_capturing(conditions.device)) return job;
   std::shared_ptr<const Job> dropped;  // freed after the lock is
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   // If another thread was first, its choice stands, so that results repeat.
   const auto [entry, is_new] = remembered.by_key.emplace(key, job);
   if (!is_new) return entry->second;
@@ -121,12 +121,12 @@ std::vector<Tensor> execute(const Op& op, const Values& values) {
 void set_job_capacity(std::size_t capacity) {
   Jobs fresh;
   fresh.capacity = capacity;
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   std::swap(jobs(), fresh);
 }
 
 std::size_t remembered_jobs() {
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   return jobs().by_key.size();
 }
 

@@ -1,102 +1,95 @@
 #include "torch/frozen_weights.h"
 
-#include <cstdlib>
-#include <deque>
+#include <map>
 
-#include "cpu/runtime/arena.h"
+#include "engine/digest.h"
+#include "engine/state_lock.h"
 #include "torch/host.h"
 #include "torch/signature.h"
-#include "torch/state_lock.h"
 
 namespace dilconv::ops {
 namespace {
 
-// Packing pads channels to whole vectors, which can multiply a small weight many times.
-constexpr std::size_t kPaddingAllowance = 64 << 10;
+using engine::PackedWeights;
 
-struct Packed {
-  std::string layout;
-  std::size_t bytes;
-  std::shared_ptr<void> memory;
+struct Identity {
+  std::variant<const void*, engine::Digest> values;
+  std::vector<Index> form;  // dtype, shape and strides
+
+  auto operator<=>(const Identity&) const = default;
 };
-using Packings = std::deque<Packed>;  // oldest first
-using Key = std::pair<Index, std::uintptr_t>;
 
-std::map<Key, Packings>& store() {
-  static auto* const weights = new std::map<Key, Packings>;
+// It owns nothing. An entry goes when its Ownership does.
+std::map<Identity, std::weak_ptr<PackedWeights>>& known() {
+  static auto* const weights = new std::map<Identity, std::weak_ptr<PackedWeights>>;
   return *weights;
 }
 
-std::size_t bytes_of(const Packings& packings) {
-  std::size_t total = 0;
-  for (const Packed& packed : packings) total += packed.bytes;
-  return total;
+std::shared_ptr<PackedWeights> find(const Identity& identity) {
+  const auto lock = engine::lock_state();
+  const auto found = known().find(identity);
+  return found == known().end() ? nullptr : found->second.lock();
 }
 
-std::shared_ptr<void> allocate(std::size_t bytes) {
-  const auto rounded = static_cast<std::size_t>(round_up(bytes, kWorkspaceAlignment));
-  void* memory = std::aligned_alloc(kWorkspaceAlignment, rounded);
-  if (!memory) throw std::bad_alloc();
-  cpu::prefer_huge_pages(memory, rounded);
-  return {memory, std::free};
-}
+class Ownership {
+ public:
+  Ownership(Identity identity, std::shared_ptr<PackedWeights> packed)
+      : identity_(std::move(identity)), packed_(std::move(packed)) {
+    const auto lock = engine::lock_state();
+    known()[identity_] = packed_;
+  }
+  ~Ownership() {
+    const auto lock = engine::lock_state();
+    const auto found = known().find(identity_);
+    if (found != known().end() && !found->second.owner_before(packed_) &&
+        !packed_.owner_before(found->second)) {
+      known().erase(found);
+    }
+  }
 
-// The C interface has no weak references, so the host reports when the weight is freed.
-void watch(Index token, const Tensor& weight) {
-  static const Signature signature("watch_frozen(Tensor weight, int token) -> ()");
-  if (!host().has_ops()) return;
-  signature.call("dilconv_host", {weight, token});
-  host().raise_op_failure();
-}
+ private:
+  Identity identity_;
+  std::shared_ptr<PackedWeights> packed_;
+};
+
+struct Unowned {
+  Identity by_place, by_digest;
+  std::shared_ptr<PackedWeights> packed;
+};
+thread_local const Unowned* unowned = nullptr;
 
 }  // namespace
 
-std::size_t packing_budget(const Tensor& weight) {
-  std::size_t bytes = aoti_torch_dtype_element_size(weight.dtype());
-  for (const Index size : weight.shape()) bytes *= size;
-  return 2 * bytes + kPaddingAllowance;
-}
-
-std::shared_ptr<void> packed_weight(Index token, const Tensor& weight, const WeightPacking& packing,
-                                    const std::function<void(void*)>& pack) {
-  const Key key(token, reinterpret_cast<std::uintptr_t>(weight.data()));
-  bool is_new = false;
-  {
-    const auto lock = lock_state();
-    const auto [entry, inserted] = store().try_emplace(key);
-    for (const Packed& packed : entry->second) {
-      if (packed.bytes == packing.bytes && packed.layout == packing.layout) return packed.memory;
-    }
-    is_new = inserted;
+std::shared_ptr<PackedWeights> packed_weights_of(const Tensor& weight) {
+  Identity by_place{weight.data(), {weight.dtype()}};
+  for (const auto sizes : {weight.shape(), weight.strides()}) {
+    by_place.form.insert(by_place.form.end(), sizes.begin(), sizes.end());
   }
-  if (is_new) watch(token, weight);
-  const std::shared_ptr<void> memory = allocate(packing.bytes);
-  pack(memory.get());
+  if (auto packed = find(by_place)) return packed;
+  const Identity by_digest{engine::digest_of(weight.data(), weight.extent_bytes()), by_place.form};
+  if (auto packed = find(by_digest)) return packed;
 
-  const std::size_t budget = packing_budget(weight);
-  const auto lock = lock_state();
-  Packings& packings = store()[key];
-  std::erase_if(packings, [&](const Packed& packed) { return packed.layout == packing.layout; });
-  packings.push_back({packing.layout, packing.bytes, memory});
-  while (packings.size() > 1 && bytes_of(packings) > budget) packings.pop_front();
-  return memory;
+  const Unowned fresh{by_place, by_digest, std::make_shared<PackedWeights>()};
+  if (host().has_ops()) {
+    static const Signature signature("own_packed_weights(Tensor weight) -> ()");
+    unowned = &fresh;
+    signature.call("dilconv_host", {weight});
+    unowned = nullptr;
+    host().raise_op_failure();
+  } else {
+    // New values take the place of those that lay there before.
+    static auto* const owners = new std::map<Identity, std::shared_ptr<void>>;
+    std::shared_ptr<void> ownership = std::make_shared<Ownership>(by_digest, fresh.packed);
+    const auto lock = engine::lock_state();
+    (*owners)[by_place].swap(ownership);
+  }
+  return fresh.packed;
 }
 
-void forget_packed_weight(Index token, std::uintptr_t address) {
-  const auto lock = lock_state();
-  store().erase({token, address});
-}
-
-void forget_packed_weights() {
-  const auto lock = lock_state();
-  for (auto& entry : store()) entry.second.clear();
-}
-
-std::size_t packed_weight_bytes() {
-  const auto lock = lock_state();
-  std::size_t total = 0;
-  for (const auto& entry : store()) total += bytes_of(entry.second);
-  return total;
+std::shared_ptr<void> take_packed_weights(bool pinned) {
+  if (!unowned) throw std::logic_error("no packed weights are waiting for an owner");
+  return std::make_shared<Ownership>(pinned ? unowned->by_place : unowned->by_digest,
+                                     unowned->packed);
 }
 
 }  // namespace dilconv::ops

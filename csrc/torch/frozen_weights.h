@@ -1,23 +1,20 @@
-// Packed copies of weights that never change. A call marks such a weight with a token. The token
-// and the address name it, until the host reports that it is freed; a C++ program never does, so
-// saved graphs carry random tokens.
+// Finds the PackedWeights of a weight that an op is told is frozen.
+//
+// An op gets only the tensor, whose values may have changed since the last call and whose address
+// may have been another's. So a weight is known by its values: by their digest or, at no cost, by
+// memory that the host has *pinned*, which no write reaches and which is not freed. The owner is
+// the weight's storage, through the host. A C++ program keeps them until it ends.
 #pragma once
 
-#include "core/plan.h"
+#include "engine/packed_weights.h"
 #include "torch/tensor.h"
 
 namespace dilconv::ops {
 
-// The most that all packings of one weight take together.
-std::size_t packing_budget(const Tensor& weight);
+std::shared_ptr<engine::PackedWeights> packed_weights_of(const Tensor& weight);
 
-// Calls `pack` on new memory unless this packing is at hand. Older ones make room for it.
-std::shared_ptr<void> packed_weight(Index token, const Tensor& weight, const WeightPacking& packing,
-                                    const std::function<void(void*)>& pack);
-
-// For when the weight at this address is freed.
-void forget_packed_weight(Index token, std::uintptr_t address);
-void forget_packed_weights();
-std::size_t packed_weight_bytes();
+// For the host, during a call of its op own_packed_weights: what it is to keep for as long as the
+// weight holds these values. It must drop that before it unpins the memory.
+std::shared_ptr<void> take_packed_weights(bool pinned);
 
 }  // namespace dilconv::ops

@@ -22,7 +22,7 @@ class Host {
   virtual ~Host() = default;
 
   // Whether the namespace dilconv_host has ops: each of dilconv's on PyTorch's own kernels, and
-  // watch_frozen.
+  // own_packed_weights.
   virtual bool has_ops() const { return false; }
   // After each call of one, since the dispatcher's C interface drops exceptions.
   virtual void raise_op_failure() const {}

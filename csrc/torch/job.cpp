@@ -25,11 +25,18 @@ struct ToArgument {
   }
 };
 
-// The weight is the second argument of every op that takes a token.
+// The weight is the second argument of every op that can freeze one.
 const Tensor& weight_of(const Values& values) { return std::get<Tensor>(values[1]); }
 
-Index token_of(const Op& op, const Values& values) {
-  return op.frozen < 0 ? 0 : std::get<Index>(values[op.frozen]);
+// None unless the weight is frozen.
+std::optional<std::size_t> packing_budget(const Op& op, const Values& values) {
+  if (op.frozen < 0 || std::get<Index>(values[op.frozen]) == 0) return {};
+  const Tensor& weight = weight_of(values);
+  std::size_t bytes = aoti_torch_dtype_element_size(weight.dtype());
+  for (const Index size : weight.shape()) bytes *= size;
+  const std::size_t own = engine::own_packing_bytes(bytes);
+  const Index asked = std::get<Index>(values[op.signature.position("packing_bytes")]);
+  return std::clamp<Index>(asked, own, own + engine::kSharedPackingBytes);
 }
 
 Tensor allocate(const Allocation& allocation, const Options& options) {
@@ -113,9 +120,8 @@ Job::Job(const Op& op, const Values& values, const Conditions& conditions)
   if (options.libraries && (device_.is_cpu() || host().load_library(device_))) {
     backend_ = backend_for(device_);
   }
-  std::optional<std::size_t> budget;
-  if (device_.is_cpu() && token_of(op, values) != 0) budget = packing_budget(weight_of(values));
-  choice_ = choose(work, conditions, backend_, budget,
+  if (device_.is_cpu()) packing_budget_ = packing_budget(op, values);
+  choice_ = choose(work, conditions, backend_, packing_budget_,
                    [&](const Plan* plan) { return compute(plan, values, options); });
   for (const Input& input : inputs_) {
     if (input.copy) choice_.copied.push_back(op.signature.parameters[input.position].name);
@@ -178,10 +184,11 @@ std::vector<Tensor> Job::compute(const Plan* plan, const Values& values, const O
   }
   std::shared_ptr<void> packed;
   if (plan->packing.bytes != 0) {
-    packed = packed_weight(token_of(op_, values), weight_of(values), plan->packing, [&](void* to) {
-      buffers.set(kPackedWeight, to);
-      backend_->run(plan->packing.pack, plan->workspace, buffers, device_);
-    });
+    packed =
+        packed_weights_of(weight_of(values))->get(plan->packing, *packing_budget_, [&](void* to) {
+          buffers.set(kPackedWeight, to);
+          backend_->run(plan->packing.pack, plan->workspace, buffers, device_);
+        });
     buffers.set(kPackedWeight, packed.get());
   }
 

@@ -46,6 +46,7 @@ class Job {
   std::vector<Input> inputs_;
   std::vector<Output> outputs_;
   std::optional<Tensor> divisors_;
+  std::optional<std::size_t> packing_budget_;
   Choice choice_;
 };
 

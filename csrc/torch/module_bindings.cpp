@@ -4,6 +4,7 @@
 #include "cpu/runtime/arena.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/threads.h"
+#include "engine/digest.h"
 #include "torch/autotune.h"
 #include "torch/backend.h"
 #include "torch/bindings.h"
@@ -32,6 +33,7 @@ void bind_options(py::module_& module) {
           [](Options& options, const std::string& name) { options.parse("isa", name, "isa"); })
       .def_readwrite("amx_dtypes", &Options::amx_dtypes)
       .def_readwrite("variant", &Options::variant)
+      .def_readwrite("strips", &Options::strips)
       .def_readwrite("dot_products", &Options::dot_products)
       .def_property(
           "caches",
@@ -62,9 +64,19 @@ void bind_memory(py::module_& module) {
     cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
   });
   module.def("workspace_bytes", &cpu::workspace_bytes);
-  module.def("forget_packed_weight", &ops::forget_packed_weight);
-  module.def("forget_packed_weights", &ops::forget_packed_weights);
-  module.def("packed_weight_bytes", &ops::packed_weight_bytes);
+  module.def("take_packed_weights", [](bool pinned) {
+    using Ownership = std::shared_ptr<void>;
+    return py::capsule(new Ownership(ops::take_packed_weights(pinned)),
+                       [](void* owned) { delete static_cast<Ownership*>(owned); });
+  });
+  module.def("empty_packed_weights", &engine::PackedWeights::empty_all);
+  module.def("packed_weight_bytes", &engine::PackedWeights::total_bytes);
+  module.def(
+      "digest",
+      [](std::uintptr_t address, std::size_t bytes) {
+        return engine::digest_of(reinterpret_cast<const void*>(address), bytes);
+      },
+      py::call_guard<py::gil_scoped_release>());
   module.def("reset_jobs", &ops::set_job_capacity, py::arg("capacity") = ops::kJobCapacity);
   module.def("remembered_jobs", &ops::remembered_jobs);
 }
@@ -111,6 +123,7 @@ PYBIND11_MODULE(_native, module) {
   bind_planning(module);
   bind_validation(module);
   bind_host(module);
+  bind_engine(module);
   bind_stream(module);
 }
 

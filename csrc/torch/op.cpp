@@ -3,6 +3,7 @@
 
 #include "core/validation/checks.h"
 #include "core/validation/conv_calls.h"
+#include "core/validation/norm_calls.h"
 #include "core/validation/window_calls.h"
 #include "torch/eager_conv.h"
 #include "torch/eager_window.h"
@@ -15,12 +16,15 @@ std::vector<Op> make_ops() {
   // outermost to innermost.
   const std::string geometry =
       "int[] stride, int[] padding, int[] dilation, int groups, str padding_rule";
+  const std::string prologue =
+      "Tensor? input_centre=None, Tensor? input_slopes=None, Tensor? input_gains=None";
   const std::string chain =
       "(Tensor input, Tensor weight, Tensor? bias, Tensor? side_input, Tensor? conv_scale, "
       "Tensor? input_scale, Tensor? input_shift, int[] stride, SymInt[] padding, int[] dilation, "
       "int groups, str padding_rule, bool transposed, int[] output_padding, str input_activation, "
       "float input_slope, str activation, float negative_slope, bool side_after_activation, "
-      "int[] dim_order, int frozen";
+      "int[] dim_order, int frozen, " +
+      prologue + ", int[] causal=[], int packing_bytes=0, Tensor? slope=None";
   // A window describes a tensor's last axes; any before them are a batch. An index counts through
   // the described axes in row-major order, and is -1 where no element won.
   const std::string window =
@@ -62,10 +66,18 @@ std::vector<Op> make_ops() {
        "str geometry, int wanted, SymInt[]? absent_layout, str activation, float negative_slope) "
        "-> (Tensor, Tensor, Tensor, Tensor)",
        nullptr, conv_backward},
-      // A convolution with what a graph rewrite folds into it, for inference. `frozen` is 0, or
-      // the token of a weight that never changes.
+      // A convolution with what a graph rewrite folds into it. Unless `frozen` is 0 the weight
+      // seldom changes, and is kept packed, in `packing_bytes` if that is more than its own share.
       {"conv_chain" + chain + ") -> Tensor", describe_conv_chain},
       {"conv_chain.out" + chain + ", *, Tensor(a!) out) -> Tensor(a!)", describe_conv_chain},
+      // The weight gradient of such a convolution.
+      {"chain_weight_grad(Tensor input, Tensor grad_output, " + geometry +
+           ", SymInt[] weight_size, int[] dim_order, int[] causal, str input_activation, "
+           "float input_slope, Tensor? input_scale=None, Tensor? input_shift=None, " +
+           prologue + ") -> Tensor",
+       describe_conv_weight_grad},
+      // The means and then the variances that a norm takes, as [2, samples or 1, groups].
+      {"moments(Tensor input, int groups, bool per_sample) -> Tensor", describe_moments},
       {"reduce_window" + reduce + " -> Tensor", describe_reduce_window},
       {"reduce_window_with_indices" + reduce + " -> (Tensor, Tensor)",
        describe_reduce_window_with_indices},

@@ -6,7 +6,7 @@
 #include "core/validation/checks.h"
 #include "cpu/runtime/caches.h"
 #include "cpu/runtime/isa.h"
-#include "torch/state_lock.h"
+#include "engine/state_lock.h"
 
 namespace dilconv::ops {
 namespace {
@@ -88,13 +88,13 @@ Options options_from_environment() {
 }
 
 std::shared_ptr<const CurrentOptions> current_options() {
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   return current();
 }
 
 void set_options(const Options& options) {
   auto next = keyed(options);
-  const auto lock = lock_state();
+  const auto lock = engine::lock_state();
   current() = std::move(next);
 }
 

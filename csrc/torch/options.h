@@ -23,6 +23,7 @@ struct Options {
 
   // The rest are for tests and benchmarks.
   std::optional<std::string> variant;  // of the forced algorithm
+  std::optional<bool> strips;          // whether the engine runs chains in strips
   bool dot_products = true;
   Caches caches;
   bool libraries = true;      // false: as on a device that no native library serves

@@ -1,4 +1,4 @@
-// The Python face of streams. dilconv/_rewrite/streaming builds and checks what is given here.
+// The Python face of streams. dilconv/_stream builds and checks what is given here.
 #include "cpu/stream/stream.h"
 #include "torch/bindings.h"
 #include "torch/options.h"

@@ -1,8 +1,12 @@
 // Validation for fake tensors, whose sizes may be torch.SymInt.
 #include "core/validation/conv_geometry.h"
 #include "core/validation/window_calls.h"
+#include "cpu/conv/backend.h"
+#include "engine/packed_weights.h"
+#include "torch/backend.h"
 #include "torch/bindings.h"
 #include "torch/op.h"
+#include "torch/options.h"
 
 namespace dilconv::bindings {
 namespace {
@@ -80,13 +84,43 @@ Argument to_argument(ops::Parameter::Type type, const py::handle& value) {
   return value.cast<std::string>();
 }
 
-py::list describe(const std::string& name, const std::string& overload, const py::tuple& values) {
-  const ops::Op& op = ops::find_op(name, overload);
+// Those past the end of `values` have their defaults, which are all empty.
+Arguments to_arguments(const ops::Op& op, const py::tuple& values) {
   Arguments arguments;
-  for (std::size_t i = 0; i < op.signature.parameters.size(); ++i) {
+  for (std::size_t i = 0; i < std::min(op.signature.parameters.size(), values.size()); ++i) {
     const ops::Parameter& parameter = op.signature.parameters[i];
     arguments[parameter.name] = to_argument(parameter.type, values[i]);
   }
+  return arguments;
+}
+
+// For calls of conv_chain with known sizes: the packing_bytes of each.
+std::vector<std::size_t> share_packing_bytes(const std::vector<py::tuple>& calls) {
+  std::vector<std::vector<Plan>> offers;
+  std::vector<std::size_t> own;
+  const ops::Op& op = ops::find_op("conv_chain");
+  const auto options = ops::current_options();
+  for (const py::tuple& values : calls) {
+    const Arguments arguments = to_arguments(op, values);
+    const auto problem = std::get<ConvProblem>(op.validate(arguments).work().problem);
+    const Index weights = product(arguments.get<TensorInfo>("weight").shape).value();
+    own.push_back(engine::own_packing_bytes(weights * element_size(problem.dtype)));
+    offers.push_back(
+        cpu::plan_conv(problem, {.frozen = true,
+                                 .threads = ops::torch_threads(),
+                                 .isa = options->isa,
+                                 .caches = options->caches,
+                                 .most_packed_bytes = own.back() + engine::kSharedPackingBytes,
+                                 .every_packing = true}));
+  }
+  return engine::share_packing_bytes(offers, own, engine::kSharedPackingBytes);
+}
+
+py::list describe(const std::string& name, const std::string& overload, const py::tuple& values,
+                  const py::handle& out) {
+  const ops::Op& op = ops::find_op(name, overload);
+  Arguments arguments = to_arguments(op, values);
+  if (!out.is_none()) arguments["out"] = to_tensor_info(out);
   py::list results;
   for (const Result& result : op.validate(arguments).results) {
     results.append(py::make_tuple(result.dtype, to_python(result.shape), result.order));
@@ -112,6 +146,7 @@ ConvGeometry to_geometry(const py::handle& stride, const py::handle& padding,
 
 void bind_validation(py::module_& module) {
   module.def("describe", &describe);
+  module.def("share_packing_bytes", &share_packing_bytes);
   module.def("reducer_dtypes", &reducer_dtypes);
   py::class_<ConvGeometry>(module, "ConvGeometry", py::module_local())
       .def(py::init(&to_geometry))

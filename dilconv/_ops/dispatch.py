@@ -43,18 +43,18 @@ def overridable(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     return wrapper
 
 
-def validate(op: Op, *args: Any) -> list[tuple[str, tuple[int, ...], list[int]]]:
+def validate(op: Op, *args: Any, out: Any = None) -> list[tuple[str, tuple[int, ...], list[int]]]:
     """Raises as the op would. Returns each result's dtype, shape and dim order."""
     if torch.compiler.is_dynamo_compiling():  # which traces ops, but no other native call
         op(*args)
         return []
-    return native.describe(op._opname, op._schema.overload_name, args)
+    return native.describe(op._opname, op._schema.overload_name, args, out)
 
 
 def _register_fake(op: Op) -> None:
     def fake(*args: Any, out: Tensor | None = None) -> Any:
         if out is not None:
-            validate(op, *args, out)
+            validate(op, *args, out=out)
             return out
         results = tuple(
             torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=args[0].device)

@@ -3,7 +3,6 @@
 import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import OutOfMemoryError, Tensor  # noqa: F401
 
 from dilconv._runtime import cuda_library, planning
 from dilconv._runtime.library import native
+from dilconv._runtime.watch import Watch
 
 _library = torch.library.Library("dilconv_host", "DEF")
 _failure = threading.local()
@@ -71,10 +71,22 @@ def define_op(schema: str, function: Callable[..., Any]) -> None:
     _library.impl(name, hide_from_dynamo(kernel), "CompositeExplicitAutograd")
 
 
-def _watch_frozen(weight: Tensor, token: int) -> None:
-    storage, address = weight.untyped_storage(), weight.data_ptr()
-    weakref.finalize(storage, native.forget_packed_weight, token, address).atexit = False
+class _Owner:
+    """Keeps an op's packed weights for as long as the weight has the values that they came from."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.watch = Watch(weight, in_op=True)
+        self.packed = native.take_packed_weights(self.watch.pinned)
+
+    def __del__(self) -> None:
+        self.packed = None  # before the watch frees the memory that they are known by
 
 
-define_op("watch_frozen(Tensor weight, int token) -> ()", _watch_frozen)
+def _own_packed_weights(weight: Tensor) -> None:
+    """The storage owns them. Those of the values that this part of it had before are dropped."""
+    owners = vars(weight.untyped_storage()).setdefault("_dilconv_packed", {})
+    owners[weight.storage_offset(), weight.shape, weight.stride()] = _Owner(weight)
+
+
+define_op("own_packed_weights(Tensor weight) -> ()", _own_packed_weights)
 native.set_host(sys.modules[__name__])

@@ -25,6 +25,6 @@ def library_paths() -> list[str]:
 def release_memory() -> None:
     """Frees what is kept between calls: workspaces, packed weights and compiled graphs' buffers."""
     native.release_workspaces()
-    native.forget_packed_weights()
+    native.empty_packed_weights()
     for holder in list(memory_holders):
         holder.release_memory()

@@ -9,10 +9,10 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
-from dilconv._rewrite import passes
-from dilconv._rewrite.backend import decompositions
-from dilconv._rewrite.passes import nodes
-from dilconv._rewrite.passes.chain import Chain, chains
+from dilconv import _passes as passes
+from dilconv._compile.backend import decompositions
+from dilconv._passes import nodes
+from dilconv._passes.chain import Chain, chains
 
 TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-12, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 

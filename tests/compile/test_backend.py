@@ -16,7 +16,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import dilconv
-from dilconv._rewrite.inductor import freezing
+from dilconv._compile.inductor import freezing
 
 slow = pytest.mark.slow
 

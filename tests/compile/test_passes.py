@@ -9,7 +9,7 @@ from graph_cases import Model, chains_of, ops_on_images, rewritten, trained
 from torch import nn
 
 import dilconv
-from dilconv._rewrite.passes import nodes
+from dilconv._passes import nodes
 
 CHAIN = "conv_chain"
 

@@ -6,7 +6,7 @@ from graph_cases import assert_same, check, rewritten
 from random_graphs import RandomGraph
 
 import dilconv
-from dilconv._rewrite.passes import nodes
+from dilconv._passes import nodes
 
 
 def seeds(quick, slow):

@@ -14,6 +14,7 @@ from dilconv._runtime.library import native
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAYOUTS = ["first", "last"]
+TILED = ("winograd", "fft")
 ACTIVATIONS = {
     "none": lambda x: x,
     "relu": F.relu,
@@ -160,7 +161,7 @@ def relative_error(result, expected):
 
 def limit(dtype, algorithm="winograd"):
     """The documented bound on the relative L2 error."""
-    return 3e-6 if dtype == torch.float32 and algorithm != "winograd" else _LIMITS[dtype]
+    return 3e-6 if dtype == torch.float32 and algorithm not in TILED else _LIMITS[dtype]
 
 
 def machines(device, dtype):

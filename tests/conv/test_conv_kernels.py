@@ -7,6 +7,7 @@ import torch
 from conv_cases import (
     FLOATS,
     LAYOUTS,
+    TILED,
     Case,
     laid_out,
     limit,
@@ -43,7 +44,7 @@ def check_exact(case, device, dtype, tensors):
     for name, compute in case.passes(*tensors).items():
         rounded = expected[name].to(dtype)
         for algorithm, label, result in on_every_kernel(compute, device, dtype):
-            if algorithm == "winograd":
+            if algorithm in TILED:
                 assert relative_error(result, expected[name]) <= limit(dtype), (case, name, label)
             else:
                 assert torch.equal(result.cpu(), rounded), (case, name, label)

@@ -1,12 +1,10 @@
 """Describes the public interface of the dilconv that is imported, as plain data."""
 
-import argparse
 import inspect
 
 import torch
 
 import dilconv
-from dilconv._cli import bench
 
 MODULES = (dilconv, dilconv.functional, dilconv.nn, dilconv.tf)
 
@@ -42,9 +40,3 @@ def schemas():
     return sorted(
         str(schema) for n in names for schema in torch._C._jit_get_schemas_for_operator(n)
     )
-
-
-def bench_flags():
-    parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    return sorted(flag for action in parser._actions for flag in action.option_strings)

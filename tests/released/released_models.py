@@ -48,6 +48,21 @@ class Branching(nn.Module):
         return gain * y if x.isfinite().all() else y
 
 
+class Configured(nn.Module):
+    """Traces whole, but only for its present settings. It runs one block twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+        self.block, self.repeats = Block(), 2
+
+    def forward(self, x):
+        x = self.stem(x)
+        for _ in range(self.repeats):
+            x = self.block(x)
+        return x
+
+
 class Tagged(nn.Conv2d):
     """A subclass, for which `convert` makes a class of its own."""
 
@@ -135,4 +150,5 @@ MODELS = {
     "parametrized": (lambda: dilconv.convert(parametrized()), 2),
     "fused": (lambda: dilconv.fuse(network()), 2),
     "partly_fused": (lambda: dilconv.fuse(branching()), 2),
+    "configured": (lambda: dilconv.fuse(with_statistics(Configured())), 2),
 }

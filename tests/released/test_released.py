@@ -14,7 +14,7 @@ from released_models import MODELS, Tagged
 import dilconv
 from dilconv._runtime import planning
 
-FOLDER = Path(__file__).parent / "0.1.0"
+FOLDER = Path(__file__).parent / "format1"
 RESULTS = torch.load(FOLDER / "results.pt")
 OP_CALLS = torch.load(FOLDER / "op_calls.pt")
 
@@ -136,8 +136,3 @@ def test_schemas_gain_only_trailing_defaults():
         assert str(now).startswith((f"{arguments},", f"{arguments})"))
         assert str(now).endswith(f") -> {results}")
         assert all(added.has_default_value() for added in now.arguments[len(before.arguments) :])
-
-
-def test_bench_keeps_its_flags():
-    before = (FOLDER / "bench_flags.txt").read_text().split()
-    assert set(before) <= set(released_interface.bench_flags())

@@ -1,24 +1,25 @@
-"""Stores what users may store, written by the dilconv that is imported, in a folder of its version.
+"""Stores what users may store, written by the dilconv that is imported, in a new folder.
 
-    PYTHONPATH=a/built/checkout/of/the/release python tests/released/write_fixtures.py
+    PYTHONPATH=a/built/checkout/of/the/release python tests/released/write_fixtures.py format3
 
-A release's folder is written once. 0.1.0 is commit a2b2422.
+A format's folder is written once. format1 is commit a2b2422, and format2 is commit c67c369.
 """
 
 import io
 import json
+import sys
 import zipfile
 from pathlib import Path
 
 import released_interface
 import torch
-from released_models import MODELS
+from released_models import MODELS, network
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import dilconv
 
-FOLDER = Path(__file__).parent / dilconv.__version__
+FOLDER = Path(__file__).parent / sys.argv[1]
 TRACED = ("converted", "fused")
 EXPORTED = ("layers1d", "functions", "converted", "fused")
 
@@ -47,9 +48,9 @@ def save_trace(model, input, path):
                 target.writestr(entry, source.read(entry))
 
 
-def save_program(model, input, path):
+def save_program(model, input, path, rewrite=lambda program: program):
     sizes = ({0: torch.export.Dim.DYNAMIC},)
-    program = torch.export.export(model, (input,), dynamic_shapes=sizes)
+    program = rewrite(torch.export.export(model, (input,), dynamic_shapes=sizes))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, path)
@@ -79,6 +80,10 @@ def main():
             save_trace(model, input, FOLDER / f"{name}.trace.pt")
         if name in EXPORTED:
             save_program(model, input, FOLDER / f"{name}.pt2")
+    model, input = network(), results["converted"]["input"]
+    save_program(model, input, FOLDER / "frozen.program.pt2", dilconv.fuse)
+    with torch.no_grad():
+        torch.save({"input": input, "output": model(input)}, FOLDER / "frozen.results.pt")
     torch.save(results, FOLDER / "results.pt")
     torch.save(ops.calls, FOLDER / "op_calls.pt")
 
@@ -91,7 +96,6 @@ def main():
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in signatures.items()]
     (FOLDER / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (FOLDER / "schemas.txt").write_text("\n".join(released_interface.schemas()) + "\n")
-    (FOLDER / "bench_flags.txt").write_text("\n".join(released_interface.bench_flags()) + "\n")
     (FOLDER / "torch_version.txt").write_text(torch.__version__.split("+")[0] + "\n")
 
 

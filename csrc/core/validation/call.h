@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <variant>
 
-#include "core/conv_problem.h"
+#include "core/norm_problem.h"
 #include "core/validation/size.h"
 #include "core/window_problem.h"
 
@@ -78,7 +78,7 @@ struct Work {
   };
   // The first alternative: no native kernel takes this dtype.
   using Problem = std::variant<std::monostate, ConvProblem, EpilogueGradProblem, WindowProblem,
-                               ScatterProblem, ScanProblem>;
+                               ScatterProblem, ScanProblem, MomentsProblem>;
 
   std::string op, summary;  // for people
   bool empty = false;

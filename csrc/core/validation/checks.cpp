@@ -16,8 +16,6 @@ Names texts(const Sizes& sizes) {
 
 const Names kDTypeNames = {"float32", "float64", "bfloat16", "float16", "int8",
                            "uint8",   "int16",   "int32",    "int64",   "bool"};
-const Names kActivationNames = {"none", "relu", "relu6",     "leaky_relu", "elu",
-                                "gelu", "silu", "hardswish", "sigmoid",    "tanh"};
 const Names kFloatNames = {"float32", "float64", "bfloat16", "float16"};
 
 bool contains(const Names& names, const std::string& name) {

@@ -13,7 +13,7 @@ constexpr Index kSizeLimit = Index{1} << 48;
 using Names = std::vector<std::string>;
 
 // Both in the order of their enums.
-extern const Names kDTypeNames, kActivationNames;
+extern const Names kDTypeNames;
 extern const Names kFloatNames;
 
 bool contains(const Names& names, const std::string& name);

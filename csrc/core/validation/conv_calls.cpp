@@ -54,14 +54,45 @@ void require_per_channel(const Named& values, const Named& input, const Size& ch
   require_shape(values, shapes);
 }
 
-Activation parse_activation(const Arguments& arguments, const std::string& argument) {
+// One of the first `count` in the table.
+Activation parse_activation(const Arguments& arguments, const std::string& argument,
+                            int count = kCommonActivations) {
   const auto& name = arguments.get<std::string>(argument);
-  const auto found = std::ranges::find(kActivationNames, name);
-  if (found == kActivationNames.end()) {
-    refuse(argument, " must be one of ", joined(kActivationNames, ", "), ", in lower case, got ",
+  const Names known(kFunctionNames, kFunctionNames + count);
+  const auto found = std::ranges::find(known, name);
+  if (found == known.end()) {
+    refuse(argument, " must be one of ", joined(known, ", "), ", in lower case, got ",
            quoted(name));
   }
-  return static_cast<Activation>(found - kActivationNames.begin());
+  return static_cast<Activation>(found - known.begin());
+}
+
+// Of the ops that rewritten graphs hold.
+void add_prologue(const Arguments& arguments, ConvPass& call) {
+  const Named input(arguments, "input"), scale(arguments, "input_scale");
+  const Named shift(arguments, "input_shift"), centre(arguments, "input_centre");
+  const Named slopes(arguments, "input_slopes"), gains(arguments, "input_gains");
+  if (!contains(kFloatNames, input->dtype)) refuse("input must be of floats, got ", input->dtype);
+  if (!scale.tensor != !shift.tensor || (centre.tensor && !scale.tensor)) {
+    refuse("input_scale and input_shift must be given together, and input_centre needs both");
+  }
+  call.prologue = {scale.tensor != nullptr,
+                   parse_activation(arguments, "input_activation", kActivations),
+                   arguments.get<double>("input_slope"), scale.tensor && scale->ndim() == 2};
+  for (const Named& values : {scale, shift, centre}) {
+    require_like(values, input, {input->dtype, accumulator(input->dtype)});
+    require_shape(values, {call.prologue.per_sample ? Sizes{input->shape[0], input->shape[1]}
+                                                    : Sizes{input->shape[1]}});
+  }
+  for (const Named& values : {slopes, gains}) require_per_channel(values, input, input->shape[1]);
+  if (call.prologue.activation == Activation::snake && !(slopes.tensor && gains.tensor)) {
+    refuse("the activation 'snake' needs input_slopes and input_gains");
+  }
+  call.sources.insert({{kInputScale, "input_scale"},
+                       {kInputShift, "input_shift"},
+                       {kInputCentre, "input_centre"},
+                       {kInputSlopes, "input_slopes"},
+                       {kInputGains, "input_gains"}});
 }
 
 DimOrder parse_order(const Arguments& arguments, std::size_t ndim) {
@@ -112,14 +143,16 @@ Description describe_gradient(const Arguments& arguments, Pass pass, const Sizes
   require_shape(grad, {output});
   const Result result{grad->dtype, pass == Pass::input_grad ? input : weight,
                       parse_order(arguments, output.size())};
-  return described({pass, geometry, input, weight, output, result, std::move(sources)}, arguments);
+  ConvPass call{pass, geometry, input, weight, output, result, std::move(sources)};
+  if (arguments.contains("input_activation")) add_prologue(arguments, call);
+  return described(call, arguments);
 }
 
 void check_int8(const ConvPass& call) {
   const Activation activation = call.epilogue.activation;
   if (activation != Activation::none && activation != Activation::relu) {
     refuse("activation must be 'relu' or None for int8, got ",
-           quoted(kActivationNames[static_cast<int>(activation)]));
+           quoted(std::string(kFunctionNames[static_cast<int>(activation)])));
   }
   if (call.keeps_preactivation)
     refuse("int8 has no gradients, so keep_preactivation must be false");
@@ -228,25 +261,22 @@ Description describe_conv_bias_activation(const Arguments& arguments) {
 
 Description describe_conv_chain(const Arguments& arguments) {
   const Named input(arguments, "input"), side(arguments, "side_input"), out(arguments, "out");
-  const Named scale(arguments, "input_scale"), shift(arguments, "input_shift");
   ConvPass call = convolution(arguments, ConvGeometry(arguments), input->shape);
-  if (!contains(kFloatNames, input->dtype)) refuse("input must be of floats, got ", input->dtype);
-  if (!scale.tensor != !shift.tensor) refuse("input_scale and input_shift must be given together");
+  add_prologue(arguments, call);
   require_per_channel(Named(arguments, "bias"), input, bias_size(call));
   require_per_channel(Named(arguments, "conv_scale"), input, bias_size(call), true);
-  for (const Named& values : {scale, shift}) require_per_channel(values, input, input->shape[1]);
   for (const Named& like_result : {side, out}) {
     require_like(like_result, input);
     require_shape(like_result, {call.result.shape});
   }
   if (out.tensor) require_no_overlap(out);
-  call.sources.insert({{kSide, "side_input"},
-                       {kConvScale, "conv_scale"},
-                       {kInputScale, "input_scale"},
-                       {kInputShift, "input_shift"}});
-  call.prologue = {scale.tensor != nullptr, parse_activation(arguments, "input_activation"),
-                   arguments.get<double>("input_slope")};
-  call.epilogue = {parse_activation(arguments, "activation"),
+  const Named slope(arguments, "slope");
+  require_per_channel(slope, input, 1);
+  if (slope.tensor && input->device != "cpu") refuse("only the CPU takes a tensor as the slope");
+  call.sources.insert({{kSide, "side_input"}, {kConvScale, "conv_scale"}, {kSlope, "slope"}});
+  // An epilogue has no third operand.
+  const int activations = input->device == "cpu" ? kActivations - 1 : kCommonActivations;
+  call.epilogue = {parse_activation(arguments, "activation", activations),
                    arguments.get<double>("negative_slope"), 1, 1,
                    side.tensor && arguments.get<bool>("side_after_activation")};
   call.result.order = parse_order(arguments, input->ndim());

@@ -1,6 +1,7 @@
 #include "core/validation/conv_geometry.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/validation/checks.h"
 
@@ -33,8 +34,17 @@ ConvGeometry::ConvGeometry(const Arguments& arguments)
            " and padding ", 2 * axes, ", got dilation ", list_text(dilations), " and padding ",
            list_text(padding));
   }
-  if (!contains({"explicit", "same", "causal"}, rule)) {
-    refuse("padding_rule must be 'explicit', 'same' or 'causal', got ", quoted(rule));
+  if (!contains({"explicit", "same", "causal", "applied"}, rule)) {
+    refuse("padding_rule must be 'explicit', 'same', 'causal' or 'applied', got ", quoted(rule));
+  }
+  if (rule == "applied") {
+    require_at_least("padding", padding, 0);
+    applied = std::exchange(padding, Sizes(padding.size(), 0));
+    rule = "explicit";
+  }
+  if (const Sizes* given = arguments.optional<Sizes>("causal")) causal = *given;
+  if (!causal.empty() && causal.size() != rank()) {
+    refuse("causal needs no value, or one for each of ", axes, " spatial axes, got ", causal);
   }
   if (rule != "explicit" && !all_zero(padding)) {
     refuse("padding must be zeros with rule ", quoted(rule), ", got ", list_text(padding));
@@ -84,6 +94,14 @@ Sizes ConvGeometry::pads(const Sizes& input, const Sizes& kernel) const {
     flat.push_back(causal ? 0 : total - total / 2);
   }
   return flat;
+}
+
+bool ConvGeometry::is_causal(std::size_t axis, const Sizes& pads, const Size& taps) const {
+  if (!causal.empty()) return causal[axis] != 0;
+  const Sizes& all = applied.empty() ? pads : applied;
+  if (!(all[2 * axis] < (taps - 1) * dilations[axis])) return true;
+  // A model that pads an axis by itself leaves it unpadded here, but seldom all of several axes.
+  return all[2 * axis] == 0 && all[2 * axis + 1] == 0 && (rank() == 1 || !all_zero(all));
 }
 
 Sizes ConvGeometry::output_size(const Sizes& input, const Sizes& kernel) const {

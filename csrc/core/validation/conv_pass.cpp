@@ -31,7 +31,7 @@ std::string summary(const ConvPass& call, const Sizes& pads, const Arguments& ar
                        crossed(drop(call.weight, 2)), " s", brief(strides), " d", brief(dilations),
                        " p", brief(padding), " g", geometry.groups)};
   const auto name = [](Activation activation) {
-    return kActivationNames[static_cast<int>(activation)];
+    return std::string(kFunctionNames[static_cast<int>(activation)]);
   };
   const bool side_last = call.epilogue.side_after_activation;
   if (call.vect_c) words.push_back("vect_c");
@@ -57,7 +57,8 @@ TensorInfo readable(const ConvPass& call, ConvBuffer buffer, TensorInfo tensor,
     return splits_quads ? densely(tensor, memory_order(tensor.ndim(), false)) : tensor;
   }
   if (buffer == kConvScale) tensor.shape = {call.result.shape[1] * (call.vect_c ? 4 : 1)};
-  return {tensor.shape, Sizes(tensor.ndim(), 1), accumulator(call.result.dtype), device};
+  return {tensor.shape, dense_strides(tensor.shape, memory_order(tensor.ndim(), false)),
+          accumulator(call.result.dtype), device};
 }
 
 }  // namespace
@@ -122,6 +123,7 @@ Work ConvPass::work(const Arguments& arguments) const {
                                       std::min(geometry.strides[a].value(), size + lo + hi),
                                       taps > 1 ? geometry.dilations[a].value() : 1,
                                       lo};
+    problem.causal[kAxes - rank + a] = geometry.is_causal(a, pads, taps);
   }
   problem.input = to_strides(strides[kInput], rank);
   problem.weight = to_strides(strides[kWeight], rank);

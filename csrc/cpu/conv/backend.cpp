@@ -11,9 +11,11 @@ struct Listing {
   Algorithm plan;
   // Whether it computes all residues of a strided input gradient together, as an upsampling.
   bool upsamples = false;
+  bool gives_moments = true;  // of a forward pass
 };
-constexpr Listing kAlgorithms[] = {{plan_depthwise}, {plan_grouped, true}, {plan_narrow},
-                                   {plan_winograd},  {plan_matrix},        {plan_direct, true}};
+constexpr Listing kAlgorithms[] = {
+    {plan_depthwise}, {plan_grouped, true, false}, {plan_narrow}, {plan_winograd}, {plan_fft},
+    {plan_matrix},    {plan_direct, true}};
 // With more residues, even the smallest block of such an algorithm would be too large.
 constexpr Index kMostUpsampling = 512;
 
@@ -141,6 +143,11 @@ std::vector<Plan> plan_conv(const ConvProblem& problem, const Settings& settings
   for (const Listing& algorithm : kAlgorithms) {
     for (Plan& plan : input_grad ? plan_input_grad(algorithm, phases, upsampling, settings)
                                  : algorithm.plan(to_conv(problem), settings)) {
+      plan.gives_moments = problem.epilogue.moments && problem.pass == Pass::forward &&
+                           problem.dtype == DType::float32 && algorithm.gives_moments;
+      plan.is_planar = plan.algorithm == "narrow" ||
+                       plan.variant.find("along rows") != std::string::npos ||
+                       plan.variant.find("along tiles") != std::string::npos;
       plans.push_back(std::move(plan));
     }
   }

@@ -23,6 +23,7 @@ Blocking::Blocking(const Conv& conv, const BlockLimits& limits) : limits_(limits
     cuts_[2 * (kAxes - 1 - a) + 1].total = ceil_div(axis.output, period * limits.tile[a]);
   }
   cuts_[kCuts - 1].total = conv.batch;
+  cuts_[0].size = std::min(limits.fewest_residues, cuts_[0].total);
 
   // Grow whichever cut saves most copying for the room it takes, the innermost on a tie.
   for (const double factor : {2.0, 1.2}) {
@@ -52,12 +53,14 @@ bool Blocking::grow(Cut& cut, double factor) {
   const auto fewer = static_cast<Index>(std::ceil(parts / factor));
   cut.size = ceil_div(cut.total, std::min(fewer, parts - 1));
   if (&cut == cuts_) cut.size = std::min(round_up(cut.size, limits_.row_multiple), cut.total);
-  if (fits()) return true;
+  if (cut.size > before.size && fits()) return true;
   cut = before;
   return false;
 }
 
 bool Blocking::fits() const {
+  if (residues(2).size > limits_.most_residues) return false;
+  if (residues(2).size * tiles(2).size * limits_.tile[2] > limits_.longest_row) return false;
   double inputs = cuts_[kCuts - 1].size, outputs = inputs;
   for (int a = 0; a < kAxes; ++a) {
     const Index steps = tiles(a).size * limits_.tile[a];

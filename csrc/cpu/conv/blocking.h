@@ -74,6 +74,9 @@ struct BlockLimits {
   double run_overhead = 8;
   // A row without taps is cut at multiples of this, where that leaves a choice.
   Index row_multiple = 1;
+  // The sub-grids of a row that a block takes: at least, and at most.
+  Index fewest_residues = 1, most_residues = Index{1} << 48;
+  Index longest_row = Index{1} << 48;  // of outputs
 };
 
 // What the copies of one tensor add up to over all blocks.

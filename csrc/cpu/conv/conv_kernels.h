@@ -7,6 +7,7 @@
 #include "core/conv_problem.h"
 #include "core/plan.h"
 #include "cpu/runtime/lookahead.h"
+#include "cpu/targets/dispatch.h"
 
 namespace dilconv::cpu {
 
@@ -97,8 +98,9 @@ struct RowProducts {
 // A Prologue on the values of a staged Patch, whose neighbours in the buffer keep their values.
 template <class Real>
 struct InputTransform {
-  const Real *scale, *shift;  // from the patch's first channel on; both null or neither
-  bool channel_per_row;       // otherwise per column
+  // From the patch's first channel on. Any may be null, but the first two only together.
+  const Real *scale, *shift, *centre, *slopes, *gains;
+  bool channel_per_row;  // otherwise per column
   Activation activation;
   Real slope;
 };
@@ -172,33 +174,6 @@ struct DepthwiseRows {
   Lookahead* lookahead;
 };
 
-namespace winograd {
-
-constexpr int kFewestPoints = 3;
-constexpr int kMostPoints = 8;
-
-// In the notation of winograd/points.h. Into the Winograd domain: B, scale * E_r and E_m. Out of
-// it: the last two transposed.
-enum Transform { kFromInput, kFromWeight, kFromOutput, kToWeight, kToOutput, kTransforms };
-
-}  // namespace winograd
-
-// A one-axis Winograd transform of lines[0] x lines[1] lines, each `vectors` wide.
-struct LineTransform {
-  const float* source;
-  float* target;
-  Index source_step, target_step;  // along the line
-  Index lines[2], source_strides[2], target_strides[2];
-  Index vectors;
-  // From the side in the Winograd domain to what the next call will touch, or 0 to fetch nothing.
-  Index ahead = 0;
-  // For kFromWeight and kFromOutput: if not 0, the target is cut into a Product's panels.
-  Index target_panel = 0;
-};
-
-// False when a transform out of the Winograd domain produced a non-finite value.
-using TransformKernel = bool (*)(const LineTransform&);
-
 // A multiplication that takes `channels` narrow values per 32-bit word, in place of one Real.
 template <class Real>
 struct Multiplier {
@@ -251,14 +226,12 @@ struct Kernels {
   void (*regroup)(const Regrouping<Real>&) = nullptr;
   // By whether it is the weight gradient's, then by form.
   void (*depthwise[2][kDepthwiseForms])(const DepthwiseRows<Real>&) = {};
-  // By kind, number of points and length outside the Winograd domain. float only.
-  TransformKernel transforms[winograd::kTransforms][winograd::kMostPoints + 1]
-                            [winograd::kMostPoints + 1] = {};
-
-  // kToOutput of F(2,2) and F(2,3) by their number of points, on int32 sums, which they halve.
-  TransformKernel halving_transforms[5] = {};
 
   void (*transform_input)(const InputTransform<Real>&, Real* staged, const Patch&) = nullptr;
+
+  // For Moments, by whether the values are planar. float only.
+  void (*add_moments[2])(std::pair<double, double>* sums, const float* values, Index cells,
+                         Index step, Index channels) = {};
 
   // Counts are multiples of `lanes` from here on.
   void (*affine)(const Affine<Real>&) = nullptr;
@@ -272,26 +245,11 @@ struct Kernels {
   void (*zero)(Real* values, Index rows, Index pitch, Index count) = nullptr;  // any count
 };
 
-#define DILCONV_DECLARE_KERNELS(target) \
-  namespace target {                    \
-  template <class Real>                 \
-  const Kernels<Real>& kernels();       \
-  }
-DILCONV_DECLARE_KERNELS(generic)
-DILCONV_DECLARE_KERNELS(avx2)
-DILCONV_DECLARE_KERNELS(avx512)
-DILCONV_DECLARE_KERNELS(neon)
-#undef DILCONV_DECLARE_KERNELS
+DILCONV_IN_EACH_TARGET(template <class Real> const Kernels<Real>& kernels())
 
 template <class Real>
-const Kernels<Real>& kernels_for([[maybe_unused]] Isa isa) {
-#if defined(__x86_64__)
-  if (isa == Isa::avx512) return avx512::kernels<Real>();
-  if (isa == Isa::avx2) return avx2::kernels<Real>();
-#elif defined(__aarch64__)
-  if (isa == Isa::neon) return neon::kernels<Real>();
-#endif
-  return generic::kernels<Real>();
+const Kernels<Real>& kernels_for(Isa isa) {
+  return DILCONV_ON_TARGET(isa, kernels<Real>());
 }
 
 }  // namespace dilconv::cpu

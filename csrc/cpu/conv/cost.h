@@ -9,6 +9,7 @@
 #include "cpu/conv/blocking.h"
 #include "cpu/conv/conv_kernels.h"
 #include "cpu/runtime/caches.h"
+#include "cpu/runtime/isa.h"
 #include "cpu/runtime/threads.h"
 
 namespace dilconv::cpu {
@@ -39,6 +40,12 @@ inline double elapsed(double cycles, double tasks, int workers) {
   return cycles / tasks * std::ceil(tasks / workers) + fork;
 }
 
+// For one vector multiply-add.
+template <class Real>
+double multiply_add_cycles(const Kernels<Real>& kernels) {
+  return kernels.lanes * sizeof(Real) == 64 && halves_wide_vectors() ? 1 : 0.5;
+}
+
 // One call of Multiplier::multiply.
 template <class Real>
 double product_cycles(const Kernels<Real>& kernels, double rows, double columns, double depth,
@@ -47,7 +54,8 @@ double product_cycles(const Kernels<Real>& kernels, double rows, double columns,
   const double row_tiles = std::ceil(rows / kProductRows);
   const double column_tiles = std::ceil(vectors / kernels.product_vectors);
   const double r = rows / row_tiles, v = vectors / column_tiles;
-  const double step = r * v / 2 + 0.4 + 0.42 * std::max(0.0, 5 - r * v / 2);
+  const double busy = r * v * multiply_add_cycles(kernels);
+  const double step = busy + 0.4 + 0.42 * std::max(0.0, 5 - busy);
   return 68 + row_tiles * column_tiles * (step * depth + 4 * segments + 25 + 0.92 * r * v);
 }
 

@@ -18,10 +18,9 @@ std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings);
 std::vector<Plan> plan_grouped(const Conv& conv, const Settings& settings);
 std::vector<Plan> plan_matrix(const Conv& conv, const Settings& settings);
 std::vector<Plan> plan_winograd(const Conv& conv, const Settings& settings);
+std::vector<Plan> plan_fft(const Conv& conv, const Settings& settings);
 
 Plan plan_direct_weight_grad(const Conv& conv, const Settings& settings);
-// Recomputes the outputs that are NaN, and leaves the others as they are.
-Plan plan_direct_repair(const Conv& conv, const Settings& settings);
 // Writes the epilogue of a zero sum to every output.
 Plan plan_fill(const Conv& conv, const Settings& settings);
 

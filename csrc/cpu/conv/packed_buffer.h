@@ -17,6 +17,14 @@ inline Settings without_freezing(Settings settings) {
   return settings;
 }
 
+// Multiplying by a subnormal number takes many processors a hundred cycles.
+template <class Real>
+void flush_subnormals(Real* values, Index count) {
+  for (Index i = 0; i < count; ++i) {
+    values[i] = std::abs(values[i]) < std::numeric_limits<Real>::min() ? 0 : values[i];
+  }
+}
+
 template <class Real>
 class PackedBuffer {
  public:
@@ -60,13 +68,6 @@ class PackedBuffer {
   }
 
  private:
-  // Multiplying by a subnormal number takes many processors a hundred cycles.
-  static void flush_subnormals(Real* values, std::size_t count) {
-    for (std::size_t i = 0; i < count; ++i) {
-      if (std::abs(values[i]) < std::numeric_limits<Real>::min()) values[i] = 0;
-    }
-  }
-
   std::size_t bytes_ = 0;
   bool frozen_ = false, holds_reals_ = true;
   Slot<Real> slot_;

@@ -52,18 +52,9 @@ void simplify(Conv& conv) {
   }
 }
 
-// A causal layer pads its first axis by the kernel's reach, whether or not it crops afterwards, or
-// is one-dimensional and leaves the padding to the model.
-bool may_be_causal(const ConvProblem& problem) {
-  const Axis& axis = problem.axes[kAxes - problem.rank];
-  const bool unpadded = axis.pad == 0 && axis.source(axis.output - 1, axis.taps - 1) < axis.input;
-  return axis.pad >= (axis.taps - 1) * axis.dilation || (problem.rank == 1 && unpadded);
-}
-
 Conv as_posed(const ConvProblem& problem) {
   Conv conv{problem, problem.weight.batch * problem.out_channels};
   for (const Axis& axis : problem.axes) conv.strided |= axis.stride > 1;
-  conv.causal[kAxes - problem.rank] = may_be_causal(problem);
   return conv;
 }
 

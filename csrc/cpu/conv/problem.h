@@ -25,8 +25,6 @@ inline bool spreads(const Strides& strides, Index channels) {
 // within a group only.
 struct Conv : ConvProblem {
   Index weight_group = 0;
-  // Along these axes no result may depend on a cell outside its own window, even by rounding.
-  bool causal[kAxes] = {};
   bool strided = false;  // as posed, though its phases are not
   Caches caches{};       // that it is planned for; set by Driver
   // Only in the result of to_upsampling(): the axes of the convolution that it transposes.

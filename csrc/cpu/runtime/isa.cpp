@@ -25,7 +25,11 @@ bool has_bfloat16_dot(Isa isa) {
 
 bool has_int8_dot(Isa isa) { return isa == Isa::avx512 && __builtin_cpu_supports("avx512vnni"); }
 
+bool halves_wide_vectors() { return __builtin_cpu_is("amdfam19h"); }
+
 #elif defined(__aarch64__)
+
+bool halves_wide_vectors() { return false; }
 
 std::vector<Isa> available_isas() { return {Isa::generic, Isa::neon}; }
 
@@ -44,6 +48,7 @@ bool has_int8_dot(Isa isa) {
 std::vector<Isa> available_isas() { return {Isa::generic}; }
 bool has_bfloat16_dot(Isa) { return false; }
 bool has_int8_dot(Isa) { return false; }
+bool halves_wide_vectors() { return false; }
 
 #endif
 

@@ -7,6 +7,8 @@
 #include <optional>
 #include <utility>
 
+#include "cpu/runtime/subnormals.h"
+
 namespace dilconv::cpu {
 namespace {
 
@@ -89,7 +91,10 @@ void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call
     return;
   }
   Shares shares(tasks, workers);
+  // The mode belongs to a thread, and a result may not depend on which one computed it.
+  const bool as_zero = SubnormalMode::takes_as_zero();
   const auto work = [&](int worker) {
+    const SubnormalMode mode(as_zero);
     int passed = 0;
     for (Range run; !(run = shares.take(worker, passed)).empty();) {
       for (Index task = run.begin; task < run.end; ++task) call(body, task, worker);

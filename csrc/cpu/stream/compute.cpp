@@ -1,8 +1,8 @@
 // Runs a step in stretches over which no tap meets the end of a ring or the edge of its padding.
 #include <limits>
 
+#include "cpu/runtime/subnormals.h"
 #include "cpu/stream/stream.h"
-#include "cpu/stream/subnormals.h"
 
 namespace dilconv::cpu::stream {
 namespace {

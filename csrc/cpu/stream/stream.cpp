@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "cpu/stream/subnormals.h"
+#include "cpu/runtime/subnormals.h"
 
 namespace dilconv::cpu::stream {
 namespace {

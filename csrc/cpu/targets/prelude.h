@@ -28,6 +28,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "core/functions.h"
 #include "core/types.h"
 
 #define DILCONV_PRAGMA(text) _Pragma(#text)

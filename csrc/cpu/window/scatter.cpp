@@ -3,6 +3,7 @@
 // exactly.
 #include "cpu/window/scatter.h"
 
+#include "cpu/runtime/fill.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/window/window_kernels.h"
 
@@ -48,7 +49,7 @@ struct Scatter {
     char* result = byte_offset(buffers[kScatterResult],
                                (entry * axis.input * input_row + owned.begin) * channels * bytes);
     char* slab = kernels.widens ? scratch : result;
-    std::fill_n(slab, owned.size() * channels * kernels.bytes, 0);
+    fill_floats(slab, owned.size() * channels * kernels.bytes / sizeof(float), 0);
 
     const Range outputs = readers.hull(rows);
     const Index end = (entry * axis.output + outputs.end) * output_row;

@@ -12,19 +12,31 @@ from dilconv._ops.arguments import ArgumentError
 
 _aten = torch.ops.aten
 
-# Each takes the argument and the negative slope.
-FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "none": lambda x, _: x,
-    "relu": lambda x, _: F.relu(x),
-    "relu6": lambda x, _: F.relu6(x),
-    "leaky_relu": F.leaky_relu,
-    "elu": lambda x, _: F.elu(x),
-    "gelu": lambda x, _: F.gelu(x),
-    "silu": lambda x, _: F.silu(x),
-    "hardswish": lambda x, _: F.hardswish(x),
-    "sigmoid": lambda x, _: torch.sigmoid(x),
-    "tanh": lambda x, _: torch.tanh(x),
+# csrc/core/functions.h's, by name. The first ones are those that the fused op takes.
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": lambda x, b: x.where(x > 0, x * b) if torch.is_tensor(b) else F.leaky_relu(x, b),
+    "elu": F.elu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "hardsigmoid": F.hardsigmoid,
+    "mish": F.mish,
+    "softplus": F.softplus,
+    "snake": lambda x, b, c: x + c * (b * x).sin().square(),
 }
+PUBLIC = tuple(FUNCTIONS)[:10]
+
+
+def apply(activation: str, x: Tensor, slope: Any, gain: Any = None) -> Tensor:
+    operands = {"leaky_relu": (slope,), "snake": (slope, gain)}.get(activation, ())
+    return FUNCTIONS[activation](x, *operands)
+
 
 # Each takes the gradient, the saved tensor (see `needs_argument`) and the negative slope.
 GRADIENTS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
@@ -65,6 +77,6 @@ def needs_argument(activation: str, negative_slope: float) -> bool:
 
 def parse(activation: Any) -> str:
     name = "none" if activation is None else activation
-    if not isinstance(name, str) or name.lower() not in FUNCTIONS:
-        raise ArgumentError(f"activation must be one of {', '.join(FUNCTIONS)}, got {activation!r}")
+    if not isinstance(name, str) or name.lower() not in PUBLIC:
+        raise ArgumentError(f"activation must be one of {', '.join(PUBLIC)}, got {activation!r}")
     return name.lower()

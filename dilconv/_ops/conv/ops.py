@@ -52,7 +52,9 @@ conv_input_grad = _adopt("conv_input_grad", _of_first, autocast=0)
 conv_weight_grad = _adopt("conv_weight_grad", _of_weight_grad, autocast=0)
 conv_bias_activation = _adopt("conv_bias_activation", _of_result, autocast=4)
 conv_chain = _adopt("conv_chain", _of_chain, autocast=0)
+chain_weight_grad = _adopt("chain_weight_grad", _of_weight_grad, autocast=0)
 epilogue_grad = dispatch.adopt("epilogue_grad", vendor.epilogue_grad)
+moments = dispatch.adopt("moments", vendor.moments)
 
 
 def geometry_text(

@@ -147,21 +147,35 @@ def conv_bias_activation(
         result.add_(side, alpha=side_scale)
     elif side is not None:
         result += side * side_scale
-    output = activations.FUNCTIONS[activation](result, slope)
+    output = activations.apply(activation, result, slope)
     if not keeps_argument:
         return output, None
     return output, result.clone() if output is result else result
 
 
+def _through_prologue(input: Tensor, activation: str, slope: float, *per_channels: Any) -> Tensor:
+    """`per_channels` are the scale, shift, centre, slopes and gains, or the first few of them."""
+    scale, shift, centre, slopes, gains = (
+        v if v is None else v.reshape(v.shape + (1,) * (input.dim() - 2))
+        for v in (*per_channels, *[None] * (5 - len(per_channels)))
+    )
+    result = input if centre is None else input - centre
+    result = result if scale is None else torch.addcmul(shift, result, scale)  # type: ignore[arg-type]
+    result = activations.apply(activation, result, slope if slopes is None else slopes, gains)
+    return result.to(input.dtype)
+
+
+def chain_weight_grad(input: Tensor, grad: Tensor, *rest: Any) -> Tensor:
+    return conv_weight_grad(_through_prologue(input, *rest[8:]), grad, *rest[:7])
+
+
 def conv_chain(
     input: Tensor, weight: Tensor, bias: Tensor | None, side: Tensor | None, *rest: Any
 ) -> Tensor:
-    conv_scale, input_scale, input_shift, *geometry, transposed, output_padding = rest[:-7]
-    input_activation, input_slope, activation, slope, side_comes_last, _, _ = rest[-7:]
-    if input_scale is not None:
-        scale, shift = (per_channel(values, input.dim()) for values in (input_scale, input_shift))
-        input = torch.addcmul(shift, input, scale)
-    input = activations.FUNCTIONS[input_activation](input, input_slope).to(weight.dtype)
+    conv_scale, input_scale, input_shift, *geometry, transposed, output_padding = rest[:10]
+    input_activation, input_slope, activation, slope, side_comes_last = rest[10:15]
+    prologue = input_activation, input_slope, input_scale, input_shift, *rest[17:20]
+    input = _through_prologue(input, *prologue)
 
     def convolve(added: Tensor | None) -> Tensor:
         if transposed:
@@ -171,8 +185,15 @@ def conv_chain(
     result = _affine(convolve, input.dtype, 1 if conv_scale is None else conv_scale, bias)
     if side is not None and not side_comes_last:
         result += side
-    result = activations.FUNCTIONS[activation](result, slope)
+    slopes = rest[22] if len(rest) > 22 else None
+    result = activations.apply(activation, result, slope if slopes is None else slopes)
     return result.add_(side) if side is not None and side_comes_last else result
+
+
+def moments(input: Tensor, groups: int, per_sample: bool) -> Tensor:
+    grouped = input.float().reshape(len(input), groups, -1)
+    variance, mean = torch.var_mean(grouped, [2] if per_sample else [0, 2], correction=0)
+    return torch.stack([mean, variance]).view(2, -1, groups)
 
 
 def epilogue_grad(

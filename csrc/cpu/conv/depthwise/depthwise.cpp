@@ -50,7 +50,9 @@ class Depthwise : public Driver<Real> {
     // Cycles for a row of outputs and a row of taps, in either form.
     const double taps = conv.axes[2].taps, residues = block.tap_slots(2);
     double tiles = std::ceil(row / kDepthwiseCells);
-    double row_cycles = tiles * (3 + 7 * taps * std::min(1.0, conv.live_share(2) + 4 / row));
+    const double each = multiply_add_cycles(kernels), tap_cycles = 5 + 4 * each;
+    double row_cycles =
+        tiles * (3 + tap_cycles * taps * std::min(1.0, conv.live_share(2) + 4 / row));
     // Neighbouring slots must be evenly spaced, which in a tensor they may not be.
     const Lattice& slots = block.output.axes[2];
     if (in_place && residues > 1 && residues < slots.outer_step && slots.outer_count > 1) {
@@ -59,7 +61,7 @@ class Depthwise : public Driver<Real> {
     if (block.jumps[2] == 1 && (taps == 3 || taps == 5 || taps == 7)) {
       const double sliding_tiles = residues * std::ceil(row / residues / kDepthwiseCells);
       const double sliding_cycles =
-          sliding_tiles * (3 + taps * std::max(row / sliding_tiles / 2, 3.0));
+          sliding_tiles * (3 + taps * std::max(row / sliding_tiles * each, 3.0));
       if (sliding_cycles + 20 * sliding_tiles / outer_taps < row_cycles + 20 * tiles / outer_taps) {
         form_ = static_cast<DepthwiseForm>(kSliding3 + (conv.axes[2].taps - 3) / 2);
         tiles = sliding_tiles;
@@ -126,7 +128,8 @@ class Depthwise : public Driver<Real> {
       Lookahead lookahead = this->new_lookahead(launch, worker);
       if (in_place_) {
         sweep(buffers, launch, worker, block, channels, weights, lookahead);
-        return;
+        if (!buffers[kMoments]) return;
+        return OutputWriter<Real>(kernels, conv, buffers, block, nullptr).add_moments(channels);
       }
       const OutputWriter<Real> writer(kernels, conv, buffers, block,
                                       workspace.at(spare_, launch, worker));
@@ -261,6 +264,15 @@ class Depthwise : public Driver<Real> {
 }  // namespace
 
 std::vector<Plan> plan_depthwise(const Conv& conv, const Settings& settings) {
+  if (conv.pass == Pass::weight_grad && conv.groups * conv.out_channels == 1 &&
+      conv.in_channels > 1) {
+    // Each input channel is then a group of its own, and all meet the same output gradient.
+    Conv apart = conv;
+    std::swap(apart.groups, apart.in_channels);
+    apart.weight_group = conv.weight.channel;
+    apart.output.channel = 0;
+    return plan_depthwise(apart, settings);
+  }
   if (conv.in_channels != 1 || conv.out_channels != 1) {
     return {declined("depthwise", "more than one input or output channel per group")};
   }

@@ -21,10 +21,9 @@ class DirectForward : public Driver<Real> {
  public:
   using Base::workspace;
 
-  DirectForward(const Conv& problem, const Settings& settings, Packing packing, bool repairs)
+  DirectForward(const Conv& problem, const Settings& settings, Packing packing)
       : Base(problem, settings),
         multiplier_(multiplier_for(kernels, conv, settings)),
-        repairs_(repairs),
         windows_(conv.windows()),
         seen_(multiplier_.channels == 1 ? with_row_taps_as_channels(conv) : conv),
         row_taps_(seen_.in_channels / conv.in_channels),
@@ -41,7 +40,7 @@ class DirectForward : public Driver<Real> {
     const bool may_view = multiplier_.channels == 1 && !conv.dilated();
     views_input_ = may_view && row_taps_ == 1 && windows_.addresses_in_place() &&
                    spreads(conv.input, ins_.width);
-    views_output_ = may_view && !repairs && conv.holds_vectors(conv.output) &&
+    views_output_ = may_view && conv.holds_vectors(conv.output) &&
                     (ins_.count == 1 || spreads(conv.output, panels_.width));
     // A task takes several panels, unless that leaves too few tasks of a useful size.
     Index panels = few_taps() ? 8 : 4;
@@ -175,12 +174,12 @@ class DirectForward : public Driver<Real> {
     const auto [set, index] = this->split(task, sets(), weights_.bytes());
     const auto [next_set, next_index] = this->split(task + 1, sets(), weights_.bytes());
     const Index group = set / bundles_.count;
-    Range panels = bundles_[set % bundles_.count];
+    const Range panels = bundles_[set % bundles_.count];
     const Block windows = blocking.block(index);
     if (windows.empty()) return;
     const Block block = upsampled(conv, row_taps_ > 1 ? windows : without_padding(conv, windows));
     const OutputWriter<Real> writer(kernels, conv, buffers, block,
-                                    workspace.at(spare_, launch, worker), repairs_);
+                                    workspace.at(spare_, launch, worker));
     const auto outs = [&](Index panel) {
       return shifted(panels_[panel], group * conv.out_channels);
     };
@@ -188,18 +187,12 @@ class DirectForward : public Driver<Real> {
       const Index offset = (panel - panels.begin) * block.output.cells() * panels_.width;
       return Staged<Real>{workspace.at(sums_, launch, worker) + offset, panels_.width};
     };
-    if (repairs_) {
-      while (!panels.empty() && !writer.needs_repair(outs(panels.end - 1), sums(panels.begin))) {
-        --panels.end;
-      }
-      if (panels.empty()) return;
-    }
 
     std::optional<TileScaling<Real>> in_place;
     if (views_output_)
       in_place = tile_scaling<Real>(conv, buffers, conv.out_channels, kernels.lanes);
     std::optional<TileScaling<Real>> scaling = in_place;
-    if (!in_place && !repairs_ && conv.out_channels % kernels.lanes == 0) {
+    if (!in_place && conv.out_channels % kernels.lanes == 0) {
       scaling = staged_scaling<Real>(conv, buffers);
     }
     const OutputClasses sorted(seen_, conv.transposes ? windows_ : seen_, windows,
@@ -277,7 +270,7 @@ class DirectForward : public Driver<Real> {
   }
 
   const Multiplier<Real>& multiplier_;
-  bool repairs_, fetches_weights_, views_input_, views_output_;
+  bool fetches_weights_, views_input_, views_output_;
   Conv windows_;
   Conv seen_;       // by the products
   Index row_taps_;  // that they take for channels
@@ -292,17 +285,13 @@ class DirectForward : public Driver<Real> {
 
 std::vector<Plan> plan_direct(const Conv& conv, const Settings& settings) {
   if (conv.pass == Pass::weight_grad) return {plan_direct_weight_grad(conv, settings)};
-  std::vector plans{make_plan<DirectForward>("direct", conv, settings, Packing::ahead, false)};
+  std::vector plans{make_plan<DirectForward>("direct", conv, settings, Packing::ahead)};
   // The offsets of int8 need every part.
   if (conv.dtype == DType::int8 || plans[0].packing.bytes > 0) return plans;
-  plans.push_back(make_plan<DirectForward>("direct", conv, settings, Packing::in_task, false));
+  plans.push_back(make_plan<DirectForward>("direct", conv, settings, Packing::in_task));
   plans.back().variant = "packing late";
   std::ranges::stable_sort(plans, {}, &Plan::cost);
   return plans;
-}
-
-Plan plan_direct_repair(const Conv& conv, const Settings& settings) {
-  return make_plan<DirectForward>("direct", conv, without_freezing(settings), Packing::ahead, true);
 }
 
 }  // namespace dilconv::cpu

@@ -162,8 +162,10 @@ struct Grouped : Driver<Real> {
     const double tile = rows / row_tiles;
     // Cells of a tensor, or of many sub-grids, lie far apart, and few of them stay in the nearest
     // cache.
-    const double load = views_input || conv.dilated() ? 1.5 : 0.85;
-    const double step = std::max({0.62 * tile * columns, load * (tile + columns + 1), 3.5});
+    const double load =
+        (views_input || conv.dilated() ? 1.5 : 0.85) * (0.5 + multiply_add_cycles(kernels));
+    const double step = std::max(
+        {(multiply_add_cycles(kernels) + 0.12) * tile * columns, load * (tile + columns + 1), 3.5});
     const double products =
         classes * row_tiles * column_tiles * (steps * step + 14 + tile * (1 + columns));
     const auto moving = [&](const Strides& strides, Traffic traffic, Index channels, bool views) {

@@ -176,7 +176,8 @@ class MatrixForward : public Driver<Real> {
         windows_.fetch(*this, buffers, launch, worker, task.block, task.ins, tables);
     const Staged<Real> sums{workspace.at(sums_, launch, worker), pitch_, planar_};
     if (in_place) {
-      return multiplication_.run(*this, launch, worker, windows, task.weights, *in_place, later);
+      multiplication_.run(*this, launch, worker, windows, task.weights, *in_place, later);
+      return writer.add_moments(task.outs);
     }
     typename Multiply::Result staged{sums.data, sums.pitch};
     if (planar_ && !schedule_.form.dots) staged.scaling = staged_scaling<Real>(conv, buffers);

@@ -216,8 +216,8 @@ template <class Real>
 double Multiplication<Real>::kernel_cycles(const Kernels<Real>& kernels, double rows,
                                            double columns, double depth) const {
   // A step is bound by its multiplications, its loads, or one multiplication's latency.
-  const auto step = [](double r, double v) {
-    return std::max({0.565 * r * v, 0.6 * (r + v), 4.2});
+  const auto step = [&](double r, double v) {
+    return std::max({(multiply_add_cycles(kernels) + 0.065) * r * v, 0.6 * (r + v), 4.2});
   };
   if (form_.dots) {
     const double row_tiles = std::ceil(rows / dot_rows(kernels.product_vectors));

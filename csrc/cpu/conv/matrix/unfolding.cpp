@@ -86,6 +86,7 @@ Conv reading_output(const Conv& conv) {
   Conv pointwise = conv;
   pointwise.input = conv.output;
   pointwise.in_channels = conv.out_channels;
+  if (conv.pass == Pass::weight_grad) pointwise.prologue = {};
   for (Axis& axis : pointwise.axes) axis = {axis.output, axis.output};
   return pointwise;
 }

@@ -238,7 +238,8 @@ class NarrowWeightGrad : public Narrow<Real> {
     const double out_tiles = ceil_div(conv.out_channels, kernels.row_tile);
     const double ins = conv.in_channels / in_tiles, outs = conv.out_channels / out_tiles;
     // Few sums wait for each other.
-    const double step = std::max(0.34 * ins * outs + 0.49 * (ins + outs), 3.3);
+    const double step = std::max(
+        {0.34 * ins * outs + 0.49 * (ins + outs), 3.3, ins * outs * multiply_add_cycles(kernels)});
     const double row = this->row * conv.live_share(2);
     const double rows = conv.outputs() / this->row * conv.live_share(0) * conv.live_share(1);
     const double per_tile = rows * (step * std::ceil(row / kernels.lanes) + 15) +

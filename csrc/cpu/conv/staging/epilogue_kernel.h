@@ -2,7 +2,7 @@
 // Every staged row is padded to whole vectors.
 #pragma once
 
-#include "cpu/simd/math.h"
+#include "cpu/simd/functions.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
@@ -70,39 +70,6 @@ void affine(const Affine<Real>& arguments) {
   }
 }
 
-template <class V>
-DILCONV_INLINE V sigmoid(V x) {
-  return 1 / (1 + exp(-x));
-}
-
-template <class V>
-DILCONV_INLINE V activated(Activation activation, LaneOf<V> slope, V x) {
-  switch (activation) {
-    case Activation::none:
-      return x;
-    case Activation::relu:
-      return x < 0 ? V{} : x;
-    case Activation::relu6:
-      return clamp(x, 0, 6);
-    case Activation::leaky_relu:
-      return x < 0 ? x * slope : x;
-    case Activation::elu:
-      return x < 0 ? expm1(x) : x;
-    case Activation::gelu:
-      return x * normal_cdf(x);
-    case Activation::silu:
-      return x / (1 + exp(-x));
-    case Activation::hardswish:
-      return x * clamp(x + 3, 0, 6) * (LaneOf<V>{1} / 6);
-    case Activation::sigmoid:
-      return sigmoid(x);
-    case Activation::tanh:
-      break;
-  }
-  const V grown = expm1(2 * clamp(x, -20, 20));
-  return grown / (grown + 2);
-}
-
 // `saved` is as EpilogueGradProblem says.
 template <class V>
 DILCONV_INLINE V through_activation(Activation activation, LaneOf<V> slope, V grad, V saved) {
@@ -128,17 +95,16 @@ DILCONV_INLINE V through_activation(Activation activation, LaneOf<V> slope, V gr
       return saved <= -3 ? V{} : saved >= 3 ? grad : grad * ((2 * saved + 3) / 6);
     case Activation::sigmoid:
       return grad * saved * (1 - saved);
-    case Activation::tanh:
-      break;
+    default:
+      return grad * (1 - saved * saved);
   }
-  return grad * (1 - saved * saved);
 }
 
 template <Activation Kind, class Real>
 void activate_rows_with(Real slope, Real* values, Index rows, Index pitch, Index count) {
   for (; rows > 0; --rows, values += pitch) {
     for (Index i = 0; i < count; i += kLanes<Real>) {
-      store(values + i, activated(Kind, slope, load(values + i)));
+      store(values + i, apply<Kind>(load(values + i), splat(slope)));
     }
   }
 }
@@ -151,8 +117,8 @@ constexpr auto activation_loops(std::integer_sequence<int, Kind...>) {
 template <class Real>
 void activate_rows(Activation activation, Real slope, Real* values, Index rows, Index pitch,
                    Index count) {
-  constexpr int kKinds = static_cast<int>(Activation::tanh) + 1;
-  static constexpr auto kLoops = activation_loops<Real>(std::make_integer_sequence<int, kKinds>{});
+  static constexpr auto kLoops =
+      activation_loops<Real>(std::make_integer_sequence<int, kActivations>{});
   if (pitch == count) count *= std::exchange(rows, 1);
   kLoops[static_cast<int>(activation)](slope, values, rows, pitch, count);
 }
@@ -177,43 +143,47 @@ DILCONV_INLINE void transform_rows(Real* values, const Patch patch, const Change
   }
 }
 
-enum class InputScales { none, per_row, per_column };
+// One value per channel, for the vector at a patch's row `r` and column `c`.
+template <bool PerRow, class Real, class... Count>
+DILCONV_INLINE Vec<Real> per_channel(const Real* values, Index r, Index c, Count... count) {
+  return PerRow ? splat(values[r]) : load(values + c, count...);
+}
 
-// With kPiecewise the activation is none, relu or leaky_relu, which take no branch.
-template <class Real, InputScales Scales, bool kPiecewise>
+template <class Real, Activation Kind, bool PerRow>
 struct InputChange {
   InputTransform<Real> step;
 
   template <class... Count>
   DILCONV_INLINE Vec<Real> operator()(Vec<Real> x, Index r, Index c, Count... count) const {
-    if constexpr (Scales == InputScales::per_row) {
-      x = multiply_add(x, splat(step.scale[r]), splat(step.shift[r]));
-    } else if constexpr (Scales == InputScales::per_column) {
-      x = multiply_add(x, load(step.scale + c, count...), load(step.shift + c, count...));
+    if (step.centre) x -= per_channel<PerRow>(step.centre, r, c, count...);
+    if (step.scale) {
+      x = multiply_add(x, per_channel<PerRow>(step.scale, r, c, count...),
+                       per_channel<PerRow>(step.shift, r, c, count...));
     }
-    if constexpr (!kPiecewise) return activated(step.activation, step.slope, x);
-    // Masking the product keeps relu(-infinity) zero.
-    const Mask<Real> keeps = Mask<Real>{} - (step.activation != Activation::relu);
-    return x < 0 ? (Vec<Real>)((Mask<Real>)(x * step.slope) & keeps) : x;
+    Vec<Real> slope = splat(step.slope), gain{};
+    if (operand_count(Kind) > 1 && step.slopes)
+      slope = per_channel<PerRow>(step.slopes, r, c, count...);
+    if (operand_count(Kind) > 2) gain = per_channel<PerRow>(step.gains, r, c, count...);
+    return apply<Kind>(x, slope, gain);
   }
 };
 
-template <InputScales Scales, class Real>
-DILCONV_INLINE void transform_input_with(InputTransform<Real> step, Real* values,
-                                         const Patch& patch) {
-  if (step.activation == Activation::none) step.slope = 1;
-  const bool piecewise = step.activation == Activation::none ||
-                         step.activation == Activation::relu ||
-                         step.activation == Activation::leaky_relu;
-  piecewise ? transform_rows(values, patch, InputChange<Real, Scales, true>{step})
-            : transform_rows(values, patch, InputChange<Real, Scales, false>{step});
+template <Activation Kind, class Real>
+void transform_input_with(const InputTransform<Real>& step, Real* values, const Patch& patch) {
+  step.channel_per_row ? transform_rows(values, patch, InputChange<Real, Kind, true>{step})
+                       : transform_rows(values, patch, InputChange<Real, Kind, false>{step});
+}
+
+template <class Real, int... Kind>
+constexpr auto input_transforms(std::integer_sequence<int, Kind...>) {
+  return std::array{transform_input_with<static_cast<Activation>(Kind), Real>...};
 }
 
 template <class Real>
 void transform_input(const InputTransform<Real>& step, Real* values, const Patch& patch) {
-  if (!step.scale) return transform_input_with<InputScales::none>(step, values, patch);
-  step.channel_per_row ? transform_input_with<InputScales::per_row>(step, values, patch)
-                       : transform_input_with<InputScales::per_column>(step, values, patch);
+  static constexpr auto kLoops =
+      input_transforms<Real>(std::make_integer_sequence<int, kActivations>{});
+  kLoops[static_cast<int>(step.activation)](step, values, patch);
 }
 
 // Few enough that each stays a stream of its own.

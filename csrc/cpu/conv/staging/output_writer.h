@@ -47,7 +47,7 @@ Finish<Real> finish_of(const Conv& conv, const Buffers& buffers, bool integer_su
            clamped && epilogue.activation == Activation::relu6 ? 6 : kInfinity, integer_sums,
            epilogue.side_after_activation},
           clamped ? Activation::none : epilogue.activation,
-          static_cast<Real>(epilogue.negative_slope)};
+          buffers[kSlope] ? *reals(kSlope) : static_cast<Real>(epilogue.negative_slope)};
 }
 
 // If a product may store its tiles straight in the output: what it applies to them first. Any
@@ -81,17 +81,16 @@ std::optional<TileScaling<Real>> staged_scaling(const Conv& conv, const Buffers&
 template <class Real>
 class OutputWriter {
  public:
-  // `spare` has room for as many values as the sums. With `repairs`, only NaNs are overwritten.
+  // `spare` has room for as many values as the sums.
   OutputWriter(const Kernels<Real>& kernels, const Conv& conv, const Buffers& buffers,
-               const Block& block, Real* spare, bool repairs = false)
+               const Block& block, Real* spare)
       : kernels_(kernels),
         conv_(conv),
         buffers_(buffers),
         cells_(block.output.cells()),
         output_(Region::output(conv, conv.output, block)),
         side_(buffers[kSide] ? Region::output(conv, conv.side, block) : Region()),
-        spare_(spare),
-        repairs_(repairs) {}
+        spare_(spare) {}
 
   void anticipate(Lookahead& lookahead, Range channels) const {
     side_.anticipate(lookahead, buffers_[kSide], channels);
@@ -104,19 +103,30 @@ class OutputWriter {
   void activate_in_place(Range channels) const {
     const Finish<Real> finish = finish_of<Real>(conv_, buffers_);
     if (finish.activation != Activation::none) output_.activate(kernels_, finish, channels);
+    add_moments(channels);
+  }
+
+  // For a driver that has stored all of these outputs by itself. The others call it for theirs.
+  void add_moments([[maybe_unused]] Range channels) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      auto* const moments = static_cast<Moments*>(buffers_[kMoments]);
+      if (moments) output_.add_moments(kernels_, *moments, buffers_[kOutput], channels);
+    }
   }
 
   // In place of write(), for sums that were staged through a staged_scaling().
   void write_scaled(Range channels, const Staged<Real>& sums) const {
     activate(channels, sums, finish_of<Real>(conv_, buffers_));
     store(buffers_[kOutput], channels, sums);
+    add_moments(channels);
   }
 
   // Uses up `sums`.
   void write(Range channels, const Staged<Real>& sums, bool integer_sums = false) const {
     const Finish<Real> finish = finish_of<Real>(conv_, buffers_, integer_sums);
-    if (!sums.planar && !repairs_ && has_epilogue(conv_, buffers_) && can_finish(conv_, buffers_)) {
-      return output_.finish(kernels_, finish, channels, sums);
+    if (!sums.planar && has_epilogue(conv_, buffers_) && can_finish(conv_, buffers_)) {
+      output_.finish(kernels_, finish, channels, sums);
+      return add_moments(channels);
     }
     const bool side_waits = buffers_[kSide] && finish.scaling.side_last && !finish.only_scales();
     if (integer_sums || has_scaling(conv_, buffers_)) {
@@ -131,20 +141,7 @@ class OutputWriter {
                     true);
     }
     store(buffers_[kOutput], channels, sums);
-  }
-
-  // Makes every non-finite sum a NaN, which all epilogues keep, for a repair to find.
-  void mark_non_finite(Range channels, const Staged<Real>& sums) const {
-    output_.any_of(sums, channels.size(), [](Real& sum) {
-      if (!std::isfinite(sum)) sum = std::numeric_limits<Real>::quiet_NaN();
-      return false;
-    });
-  }
-
-  bool needs_repair(Range channels, const Staged<Real>& layout) const {
-    const Staged<Real> stored = layout.moved_to(spare_);
-    output_.load(kernels_, buffers_[kOutput], channels, stored);
-    return output_.any_of(stored, channels.size(), [](Real value) { return std::isnan(value); });
+    add_moments(channels);
   }
 
  private:
@@ -176,14 +173,7 @@ class OutputWriter {
   }
 
   void store(void* tensor, Range channels, const Staged<Real>& values) const {
-    if (!repairs_) return output_.store(kernels_, tensor, channels, values);
-    const Staged<Real> stored = values.moved_to(spare_);
-    output_.load(kernels_, tensor, channels, stored);
-    output_.any_of(stored, channels.size(), [&](Real& value) {
-      if (std::isnan(value)) value = values.data[&value - spare_];
-      return false;
-    });
-    output_.store(kernels_, tensor, channels, stored);
+    output_.store(kernels_, tensor, channels, values);
   }
 
   const Kernels<Real>& kernels_;
@@ -192,7 +182,6 @@ class OutputWriter {
   Index cells_;
   Region output_, side_;
   Real* spare_;
-  bool repairs_;
 };
 
 }  // namespace dilconv::cpu

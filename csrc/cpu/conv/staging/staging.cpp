@@ -92,7 +92,9 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
                Zeros zeros)
     : dtype_(conv.dtype),
       strides_(strides),
-      prologue_(size == &Axis::input ? conv.prologue : Prologue{}) {
+      prologue_(size == &Axis::input ? conv.prologue : Prologue{}),
+      channels_(conv.groups * conv.in_channels) {
+  const bool joins_samples = !(size == &Axis::input ? prologue_.per_sample : conv.epilogue.moments);
   far_ = lies_far(conv, size == &Axis::input ? kInput : kOutput);
   const Lattice row = longest_runs(box.axes[2]);
   const Index width = conv.axes[2].*size;
@@ -122,14 +124,15 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
     if (gaps_.empty() || gaps_.back().end != done) gaps_.push_back({done, done});
     done = gaps_.back().end = cell;
   };
-  const auto add_row = [&](Index offset, Index cell) {
+  const auto add_row = [&](Index offset, Index cell, Index sample) {
     if (zeros != Zeros::all) done = cell;
     for (const Run& part : row_runs) {
-      const Run run{offset + part.offset, cell + part.cell, part.count};
+      const Run run{offset + part.offset, cell + part.cell, part.count, sample};
       zero_until(run.cell);
       done = run.cell + run.count;
       Run* last = runs_.empty() ? nullptr : &runs_.back();
-      if (last && last->cell + last->count == run.cell &&
+      if (last && (joins_samples || last->sample == sample) &&
+          last->cell + last->count == run.cell &&
           last->offset + last->count * step_ == run.offset) {
         last->count += run.count;
       } else {
@@ -142,7 +145,7 @@ Region::Region(const Conv& conv, const Strides& strides, Index Axis::* size, con
     for_each_inside(box.axes[0], conv.axes[0].*size, [&](Index z_slot, Index z) {
       const auto add_row_at = [&](Index y_slot, Index y) {
         add_row(n * strides.batch + z * strides.spatial[0] + y * strides.spatial[1],
-                box.cell(n - box.batch.begin, z_slot, y_slot, 0));
+                box.cell(n - box.batch.begin, z_slot, y_slot, 0), n);
       };
       rows_touch ? add_row_at(rows.begin, column.at(rows.begin))
                  : for_each_inside(box.axes[1], conv.axes[1].*size, add_row_at);
@@ -182,6 +185,32 @@ void Region::anticipate(Lookahead& lookahead, const void* tensor, Range channels
   }
 }
 
+void Region::add_moments(const Kernels<float>& kernels, Moments& moments, const void* tensor,
+                         Range channels) const {
+  constexpr Index kMostChannels = 128;
+  const bool planar = strides_.channel != 1;
+  for (Index c = channels.begin; c < channels.end; c += kMostChannels) {
+    const Index count = std::min(kMostChannels, channels.end - c);
+    for (auto run = runs_.begin(); run != runs_.end();) {
+      std::pair<double, double> sums[kMostChannels];
+      const Index sample = run->sample;
+      for (; run != runs_.end() && run->sample == sample; ++run) {
+        const float* const values =
+            static_cast<const float*>(tensor) + run->offset + c * strides_.channel;
+        if (!planar || step_ == 1) {
+          kernels.add_moments[planar](sums, values, run->count, planar ? strides_.channel : step_,
+                                      count);
+          continue;
+        }
+        for (Index i = 0; i < count; ++i) {
+          kernels.add_moments[0](sums + i, values + i * strides_.channel, run->count, step_, 1);
+        }
+      }
+      moments.add(sample, c, std::span(sums).first(count));
+    }
+  }
+}
+
 void anticipate_block(Lookahead& lookahead, const Conv& conv, const Buffers& buffers,
                       const Blocking& blocking, Index index, Range ins, Range grads) {
   const bool far_grads = !grads.empty() && lies_far(conv, kOutput),
@@ -214,14 +243,14 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
       for (const Run* run = begin; run != end; ++run) {
         if (staged.planar) {
           copy(from + run->offset * bytes, to + run->cell,
-               Patch{count, run->count, channel_stride, step_, staged.pitch, true}, c);
+               Patch{count, run->count, channel_stride, step_, staged.pitch, true}, c, *run);
         } else {
           const Index next =
               run + 1 != end ? run[1].offset : begin->offset + count * channel_stride;
           copy(from + run->offset * bytes, to + run->cell * staged.pitch,
                Patch{run->count, count, step_, channel_stride, staged.pitch, fill,
                      next - run->offset},
-               c);
+               c, *run);
         }
       }
     }
@@ -232,7 +261,8 @@ void Region::for_each_patch(int lanes, char* tensor, Range channels, const Stage
   constexpr Index kCellsInFlight = 32;
   for (const Run& run : runs_) {
     for (Index i = 0; i < run.count; i += kCellsInFlight) {
-      const Run part{run.offset + i * step_, run.cell + i, std::min(kCellsInFlight, run.count - i)};
+      const Run part{run.offset + i * step_, run.cell + i, std::min(kCellsInFlight, run.count - i),
+                     run.sample};
       copy_runs(&part, &part + 1);
     }
   }
@@ -242,9 +272,10 @@ template <class Real>
 void Region::load(const Kernels<Real>& kernels, const void* tensor, Range channels,
                   const Staged<Real>& staged) const {
   const auto load_patch = kernels.load[static_cast<int>(dtype_)];
-  for_each_patch(
-      kernels.lanes, as_bytes(tensor), channels, staged,
-      [&](char* from, Real* to, const Patch& patch, Index) { load_patch(from, to, patch); });
+  for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
+                 [&](char* from, Real* to, const Patch& patch, Index, const Run&) {
+                   load_patch(from, to, patch);
+                 });
   zero_gaps(kernels, channels.size(), staged);
 }
 
@@ -253,7 +284,8 @@ void Region::load_input(const Kernels<Real>& kernels, const Buffers& buffers, Ra
                         const Staged<Real>& staged) const {
   if (!prologue_.any()) return load(kernels, buffers[kInput], channels, staged);
   const auto load_patch = kernels.load[static_cast<int>(dtype_)];
-  const auto load_and_transform = [&](char* from, Real* to, const Patch& patch, Index channel) {
+  const auto load_and_transform = [&](char* from, Real* to, const Patch& patch, Index channel,
+                                      const Run& run) {
     // A few rows at a time, so that they are still in the nearest cache.
     const Index most = round_up(ceil_div(kTransformedValues, patch.columns), kernels.lanes);
     for (Index r = 0; r < patch.rows; r += most) {
@@ -261,9 +293,15 @@ void Region::load_input(const Kernels<Real>& kernels, const Buffers& buffers, Ra
       part.rows = std::min(most, patch.rows - r);
       if (r + most < patch.rows) part.next = most * patch.row_stride;
       load_patch(from + r * patch.row_stride * element_size(dtype_), to + r * patch.pitch, part);
+      const Index first = channel + (staged.planar ? r : 0);
+      const Index in_row = first + (prologue_.per_sample ? run.sample * channels_ : 0);
+      const auto at = [&](ConvBuffer buffer, Index place) {
+        return buffers[buffer] ? static_cast<const Real*>(buffers[buffer]) + place : nullptr;
+      };
       kernels.transform_input(
-          input_transform<Real>(prologue_, buffers, channel + (staged.planar ? r : 0),
-                                staged.planar),
+          {at(kInputScale, in_row), at(kInputShift, in_row), at(kInputCentre, in_row),
+           at(kInputSlopes, first), at(kInputGains, first), staged.planar, prologue_.activation,
+           static_cast<Real>(prologue_.negative_slope)},
           to + r * patch.pitch, part);
     }
   };
@@ -293,9 +331,10 @@ template <class Real>
 void Region::store(const Kernels<Real>& kernels, void* tensor, Range channels,
                    const Staged<Real>& staged) const {
   const auto store_patch = kernels.store[static_cast<int>(dtype_)];
-  for_each_patch(
-      kernels.lanes, as_bytes(tensor), channels, staged,
-      [&](char* to, Real* from, const Patch& patch, Index) { store_patch(to, from, patch); });
+  for_each_patch(kernels.lanes, as_bytes(tensor), channels, staged,
+                 [&](char* to, Real* from, const Patch& patch, Index, const Run&) {
+                   store_patch(to, from, patch);
+                 });
 }
 
 template <class Real>

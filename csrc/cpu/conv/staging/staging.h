@@ -6,6 +6,7 @@
 
 #include "cpu/conv/blocking.h"
 #include "cpu/conv/conv_kernels.h"
+#include "cpu/runtime/moments.h"
 
 namespace dilconv::cpu {
 
@@ -28,17 +29,6 @@ struct Staged {
   }
   Staged moved_to(Real* other) const { return {other, pitch, planar, slice, slice_stride}; }
 };
-
-// `prologue` for a patch whose channels start at `channel`.
-template <class Real>
-InputTransform<Real> input_transform(const Prologue& prologue, const Buffers& buffers,
-                                     Index channel, bool channel_per_row) {
-  const auto from = [&](ConvBuffer buffer) {
-    return prologue.scaled ? static_cast<const Real*>(buffers[buffer]) + channel : nullptr;
-  };
-  return {from(kInputScale), from(kInputShift), channel_per_row, prologue.activation,
-          static_cast<Real>(prologue.negative_slope)};
-}
 
 // Whether kInput or kOutput is large enough to be worth prefetching.
 bool lies_far(const Conv& conv, ConvBuffer tensor);
@@ -112,6 +102,9 @@ class Region {
     }
   }
 
+  // Adds what a float32 tensor holds there.
+  void add_moments(const Kernels<float>&, Moments&, const void* tensor, Range channels) const;
+
   // Lists the memory that a load or store will touch, unless the tensor is small enough to be near.
   void anticipate(Lookahead& lookahead, const void* tensor, Range channels) const;
 
@@ -127,22 +120,10 @@ class Region {
     for (const Run& run : runs_) visit(run.cell, Cells{run.offset, step_, run.count});
   }
 
-  // Whether test(value) holds for a staged value that lies in the tensor. For rare paths only.
-  template <class Real, class Test>
-  bool any_of(const Staged<Real>& staged, Index channels, const Test& test) const {
-    for (const Run& run : runs_) {
-      for (Index c = 0; c < channels; ++c) {
-        for (Index i = 0; i < run.count; ++i) {
-          if (test(*staged.at(run.cell + i, c))) return true;
-        }
-      }
-    }
-    return false;
-  }
-
  private:
   struct Run {
     Index offset, cell, count;
+    Index sample = 0;  // of its first cell
   };
 
   Region(const Conv& conv, const Strides& strides, Index Axis::* size, const Box& box, Zeros zeros);
@@ -155,6 +136,7 @@ class Region {
   DType dtype_{};
   Strides strides_;
   Prologue prologue_;
+  Index channels_ = 0;  // of the input
   bool far_ = false, one_run_ = false, viewable_ = false;
   Index step_ = 0;  // elements between the cells of a run
   std::vector<Run> runs_;

@@ -10,7 +10,7 @@
 #include "cpu/conv/product/packed_words_kernel.h"
 #include "cpu/conv/staging/copy_kernel.h"
 #include "cpu/conv/staging/epilogue_kernel.h"
-#include "cpu/conv/winograd/transform_kernel.h"
+#include "cpu/conv/staging/moments_kernel.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 
@@ -34,9 +34,8 @@ inline void add_typed_kernels(Kernels<float>& table) {
   add_copies<BFloat16>(table, DType::bfloat16);
   add_copies<Float16>(table, DType::float16);
   add_copies<std::int8_t>(table, DType::int8);
-  add_transforms(table);
-  table.halving_transforms[3] = halving_transform<3>;
-  table.halving_transforms[4] = halving_transform<4>;
+  table.add_moments[0] = add_cell_moments;
+  table.add_moments[1] = add_plane_moments;
   table.int8_pairs = packed_multiplier<Int8Pairs>();
 #if defined(DILCONV_AVX512) || defined(DILCONV_NEON)
   table.int8_dot = packed_multiplier<Int8Dot>();

@@ -1,5 +1,4 @@
 #include "cpu/conv/conv_kernels.h"
-#include "cpu/conv/winograd/points.h"
 
 #include "cpu/targets/generic.h"
 

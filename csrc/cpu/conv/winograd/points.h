@@ -10,10 +10,11 @@
 
 #include <array>
 
-#include "cpu/conv/conv_kernels.h"
+#include "cpu/conv/tiled/tile_kernels.h"
 
 namespace dilconv::cpu::winograd {
 
+using tiled::kFewestPoints, tiled::kMostPoints;
 using Polynomial = std::array<double, kMostPoints>;
 
 struct Points {

@@ -31,25 +31,24 @@ DILCONV_INLINE Floats combine(const Floats (&values)[Length], Sum... sum) {
 }
 
 // Row p of the matrix that takes a line into the Winograd domain.
-constexpr winograd::Polynomial transform_row(winograd::Transform kind, int count, int length,
-                                             int p) {
+constexpr winograd::Polynomial transform_row(tiled::Transform kind, int count, int length, int p) {
   const winograd::Points points = winograd::points(count);
-  if (kind == winograd::kFromInput) return points.product_without(p, p);
+  if (kind == tiled::kFromInput) return points.product_without(p, p);
   winograd::Polynomial row = points.powers(p, length);
-  const bool scaled = kind == winograd::kFromWeight || kind == winograd::kToWeight;
+  const bool scaled = kind == tiled::kFromWeight || kind == tiled::kToWeight;
   for (double& coefficient : row) coefficient *= scaled ? points.scale(p) : 1;
   return row;
 }
 
 // The row of -a is that of +a with one parity of its entries negated. Whether that is the even one.
-constexpr bool negates_even(winograd::Transform kind, int count, int length) {
-  const int j = kind == winograd::kFromInput ? count - 2 : 0;
+constexpr bool negates_even(tiled::Transform kind, int count, int length) {
+  const int j = kind == tiled::kFromInput ? count - 2 : 0;
   const bool same =
       transform_row(kind, count, length, 0)[j] == transform_row(kind, count, length, 1)[j];
   return same != (j % 2 == 0);
 }
 
-template <winograd::Transform Kind, int Count, int P, int Length>
+template <tiled::Transform Kind, int Count, int P, int Length>
 DILCONV_INLINE void enter_point(const Floats (&line)[Length], Floats (&result)[Count]) {
   constexpr winograd::Polynomial kRow = transform_row(Kind, Count, Length, P);
   if constexpr (P >= 2 * winograd::points(Count).pair_count()) {
@@ -63,8 +62,7 @@ DILCONV_INLINE void enter_point(const Floats (&line)[Length], Floats (&result)[C
 }
 
 // Column j, over a line in which each pair has been replaced by its sum and its difference.
-constexpr winograd::Polynomial folded_column(winograd::Transform kind, int count, int length,
-                                             int j) {
+constexpr winograd::Polynomial folded_column(tiled::Transform kind, int count, int length, int j) {
   winograd::Polynomial column{};
   for (int p = 0; p < count; ++p) column[p] = transform_row(kind, count, length, p)[j];
   for (int p = 0; p < 2 * winograd::points(count).pair_count(); p += 2) {
@@ -75,16 +73,16 @@ constexpr winograd::Polynomial folded_column(winograd::Transform kind, int count
   return column;
 }
 
-template <winograd::Transform Kind, int Count, int Length, int... Result>
-DILCONV_INLINE bool transform_lines(const LineTransform& lines,
+template <tiled::Transform Kind, int Count, int Length, int... Result>
+DILCONV_INLINE bool transform_lines(const tiled::LineTransform& lines,
                                     std::integer_sequence<int, Result...>) {
-  constexpr bool kLeaves = Kind >= winograd::kToWeight;
+  constexpr bool kLeaves = Kind >= tiled::kToWeight;
   constexpr int kSources = kLeaves ? Count : Length, kResults = sizeof...(Result);
   [[maybe_unused]] constexpr int kPaired = 2 * winograd::points(Count).pair_count();
   constexpr Index kVectorsInLine = 64 / kVectorBytes;
   const Index source_step = lines.source_step, target_step = lines.target_step;
   const Index vectors = lines.vectors, ahead = lines.ahead;
-  constexpr bool kToPanels = Kind == winograd::kFromWeight || Kind == winograd::kFromOutput;
+  constexpr bool kToPanels = Kind == tiled::kFromWeight || Kind == tiled::kFromOutput;
   const Index panel_skip = kToPanels && lines.target_panel != 0
                                ? lines.target_panel - kProductVectors * kLanes<float>
                                : 0;
@@ -132,16 +130,16 @@ DILCONV_INLINE bool transform_lines(const LineTransform& lines,
   return !kLeaves || sum_lanes(probe) == 0;
 }
 
-template <winograd::Transform Kind, int Count, int Length>
-bool transform(const LineTransform& lines) {
-  constexpr int kResults = Kind >= winograd::kToWeight ? Length : Count;
+template <tiled::Transform Kind, int Count, int Length>
+bool transform(const tiled::LineTransform& lines) {
+  constexpr int kResults = Kind >= tiled::kToWeight ? Length : Count;
   return transform_lines<Kind, Count, Length>(lines, std::make_integer_sequence<int, kResults>{});
 }
 
 // The way out of the domain for int8, whose weights were doubled to keep them whole.
 template <int Count>
-bool halving_transform(const LineTransform& arguments) {
-  const LineTransform lines = arguments;  // A copy cannot alias the values.
+bool halving_transform(const tiled::LineTransform& arguments) {
+  const tiled::LineTransform lines = arguments;  // A copy cannot alias the values.
   for (Index i = 0; i < lines.lines[0]; ++i) {
     for (Index j = 0; j < lines.lines[1]; ++j) {
       const float* source =
@@ -161,17 +159,17 @@ bool halving_transform(const LineTransform& arguments) {
   return true;
 }
 
-template <int Count = winograd::kFewestPoints, int Length = 2>
-void add_transforms(Kernels<float>& table) {
-  using namespace winograd;
+template <int Count = tiled::kFewestPoints, int Length = 2>
+void add_transforms(tiled::TileKernels& table) {
+  using namespace tiled;
   if constexpr (Length == Count) {
-    table.transforms[kFromInput][Count][Length] = transform<kFromInput, Count, Length>;
+    table.winograd[kFromInput][Count][Length] = transform<kFromInput, Count, Length>;
     if constexpr (Count < kMostPoints) add_transforms<Count + 1>(table);
   } else {
-    table.transforms[kFromWeight][Count][Length] = transform<kFromWeight, Count, Length>;
-    table.transforms[kFromOutput][Count][Length] = transform<kFromOutput, Count, Length>;
-    table.transforms[kToWeight][Count][Length] = transform<kToWeight, Count, Length>;
-    table.transforms[kToOutput][Count][Length] = transform<kToOutput, Count, Length>;
+    table.winograd[kFromWeight][Count][Length] = transform<kFromWeight, Count, Length>;
+    table.winograd[kFromOutput][Count][Length] = transform<kFromOutput, Count, Length>;
+    table.winograd[kToWeight][Count][Length] = transform<kToWeight, Count, Length>;
+    table.winograd[kToOutput][Count][Length] = transform<kToOutput, Count, Length>;
     add_transforms<Count, Length + 1>(table);
   }
 }

@@ -286,6 +286,7 @@ double estimate_cycles(const Pool& pool, LanesHold lanes_hold, const PoolKernel&
 std::vector<Plan> plan_direct(const Pool& pool, const Settings& settings) {
   if (rows_per_line(pool) > kMostRowsPerLine) return {};
   std::vector<Plan> plans;
+  if (std::optional<Plan> spread = plan_spread(pool, settings)) plans.push_back(*spread);
   for (const LanesHold lanes_hold : {LanesHold::channels, LanesHold::outputs, LanesHold::taps}) {
     const PoolKernel kernel = pool_kernel(settings.isa, pool, lanes_hold);
     if (!suits(pool, lanes_hold, kernel.lanes)) continue;

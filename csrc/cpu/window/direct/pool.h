@@ -88,6 +88,8 @@ using PoolKernelOf = PoolKernel(const Pool& pool, LanesHold lanes_hold);
 
 // One plan for each way of filling the lanes that suits the pool, if any does.
 std::vector<Plan> plan_direct(const Pool& pool, const Settings& settings);
+// Its variant for an average's gradient, if each map comes from a single value.
+std::optional<Plan> plan_spread(const Pool& pool, const Settings& settings);
 
 }  // namespace dilconv::cpu::window
 

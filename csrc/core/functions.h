@@ -1,0 +1,82 @@
+// The one table of functions of single elements. Convolutions' prologues and epilogues, pointwise
+// steps and streams all take theirs from it, and cpu/simd/functions.h computes them.
+#pragma once
+
+#include <iterator>
+#include <string_view>
+
+namespace dilconv {
+
+// f(x, b, c). Saved files hold these numbers, so a new function goes at the end.
+enum class Function {
+  // Activations that every device has.
+  none,
+  relu,
+  relu6,
+  leaky_relu,  // b is the slope
+  elu,
+  gelu,
+  silu,
+  hardswish,
+  sigmoid,
+  tanh,
+  // Activations of the CPU.
+  gelu_tanh,
+  hardsigmoid,
+  mish,
+  softplus,
+  snake,  // x + c * sin(b * x)^2
+  // Of x alone.
+  abs,
+  square,
+  sqrt,
+  rsqrt,
+  exp,
+  expm1,
+  log,
+  log1p,
+  sin,
+  cos,
+  erf,
+  floor,
+  round,
+  sign,
+  // Of x and b. Comparisons give 1 or 0.
+  add,
+  subtract,
+  multiply,
+  divide,
+  maximum,
+  minimum,
+  power,
+  atan2,
+  greater,
+  at_least,
+  equal,
+  // Of all three.
+  select,  // b where x is not 0, and otherwise c
+  multiply_add,
+};
+
+constexpr std::string_view kFunctionNames[] = {
+    "none",      "relu",    "relu6",    "leaky_relu", "elu",         "gelu",    "silu",
+    "hardswish", "sigmoid", "tanh",     "gelu_tanh",  "hardsigmoid", "mish",    "softplus",
+    "snake",     "abs",     "square",   "sqrt",       "rsqrt",       "exp",     "expm1",
+    "log",       "log1p",   "sin",      "cos",        "erf",         "floor",   "round",
+    "sign",      "add",     "subtract", "multiply",   "divide",      "maximum", "minimum",
+    "power",     "atan2",   "greater",  "at_least",   "equal",       "select",  "multiply_add"};
+
+constexpr int kFunctions = std::size(kFunctionNames);
+constexpr int kCommonActivations = static_cast<int>(Function::tanh) + 1;
+constexpr int kActivations = static_cast<int>(Function::snake) + 1;
+static_assert(kFunctions == static_cast<int>(Function::multiply_add) + 1);
+
+// One of the first kActivations.
+using Activation = Function;
+
+constexpr int operand_count(Function function) {
+  if (function == Function::snake || function >= Function::select) return 3;
+  return function == Function::leaky_relu || function >= Function::add ? 2 : 1;
+}
+
+}  // namespace dilconv

@@ -1,0 +1,1 @@
+"""`convert`, `revert`, ONNX, and the loaders of stored models."""

@@ -1,0 +1,67 @@
+"""Folds into each chain what alone reads its result: crop, scale, shift, sum and activation."""
+
+from torch import fx
+
+from dilconv._passes import activations, affine, nodes, padding
+from dilconv._passes.chain import Chain, chains
+
+
+def fold_epilogues(graph: fx.Graph) -> None:
+    for node in chains(graph):
+        while True:
+            chain = Chain.of(node)
+            attempts = (fold(chain, node) for fold in (_crop, _activation, _affine, _sum))
+            folded = next(filter(None, attempts), None)
+            if not folded:
+                break
+            first, node = node, chain.replace(folded[-1], like=node)
+            for unread in (*reversed(folded[:-1]), first):
+                graph.erase_node(unread)
+
+
+# Each of these extends the chain and returns the nodes that it has taken over, in order.
+
+
+def _crop(chain: Chain, node: fx.Node) -> list[fx.Node]:
+    reader = nodes.sole_reader(node)
+    return [reader] if reader and padding.absorb_crop(chain, reader) else []
+
+
+def _activation(chain: Chain, node: fx.Node) -> list[fx.Node]:
+    found = activations.after(node) if chain.activation == "none" else None
+    if found is None:
+        return []
+    chain.activation, chain.negative_slope = found.name, found.slope
+    chain.side_after_activation = False
+    return [*sorted(found.interior), found.result]
+
+
+def _affine(chain: Chain, node: fx.Node) -> list[fx.Node]:
+    if chain.activation != "none" or chain.side_input is not None:
+        return []
+    result = nodes.value(node)
+    taken, pending = [node], []
+    while reader := nodes.sole_reader(taken[-1]):
+        steps = affine.steps(reader, taken[-1], result.dtype)
+        if steps is None:
+            break
+        taken.append(reader)
+        pending += steps
+        if nodes.alike(reader, node):
+            total = affine.Affine(nodes.Builder(reader, node), result, chain.conv_scale, chain.bias)
+            for step in pending:
+                total.apply(step)
+            chain.conv_scale, chain.bias = total.scale, total.shift
+            return taken[1:]
+    return []
+
+
+def _sum(chain: Chain, node: fx.Node) -> list[fx.Node]:
+    add = nodes.sole_reader(node)
+    if add is None or add.target is not nodes.aten.add.Tensor or add.kwargs:
+        return []
+    side = add.args[1 if add.args[0] is node else 0]
+    if chain.side_input is not None or side is node or not nodes.alike(side, node):
+        return []
+    chain.side_input, chain.side_after_activation = side, chain.activation != "none"
+    return [add]

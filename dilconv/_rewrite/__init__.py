@@ -1,1 +1,0 @@
-"""Everything that rewrites a model or a graph to run on dilconv's kernels."""

@@ -1,0 +1,217 @@
+"""Ops that read several moments: convolutions, pools, resampling and running sums."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dilconv._stream import filters, through_torch
+from dilconv._stream.builder import Frames, in_order
+from dilconv._stream.call import Call, rule
+from dilconv._stream.graph import replaced
+from dilconv._stream.lengths import Length
+from dilconv._stream.steps import Function, Instruction, Kind, Operand, Step
+
+
+def _per_axis(value: Any, rank: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (rank // len(values))
+
+
+@rule("convolution")
+def convolution(call: Call) -> Frames:
+    """The tracer has made a forward convolution's padding a call of its own."""
+    x, weight, bias, builder = call["input"], call["weight"], call["bias"], call.builder
+    if isinstance(weight, Frames) or x.axis == 1:
+        raise call.refusal("has weights that span the whole signal")
+    if x.axis == 0:
+        return through_torch.step(call)
+    x, rank, along = call.signal("input"), x.cells.dim() - 2, x.axis - 2
+    strides, dilations = _per_axis(call["stride"], rank), _per_axis(call["dilation"], rank)
+    kernel = call.node.arguments["weight"].shape[2:]
+    taps = range(0, kernel[along] * dilations[along], dilations[along])
+    rows = builder.lengths.windows(x.length, taps[-1] + 1, strides[along])
+    if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
+        if call["transposed"]:
+            raise call.refusal("is transposed, with weights that come from an input")
+        return through_torch.convolution(call, taps, strides[along], rows)
+
+    cells = x.cells.movedim(1, -1)
+    flat = x.viewed(cells.reshape(-1, cells.shape[-1]))
+    # Along time, across the other axes, group, and then the weight's own two axes.
+    weight = weight.unflatten(0, (call["groups"], -1)).movedim(along + 3, 0)
+    weight = weight.reshape(*weight.shape[:4], -1).movedim(-1, 1)
+    if call["transposed"]:
+        others = [axis for axis in range(rank) if axis != along]
+        if weight.shape[1] > 1 or any(x.cells.shape[i + 2] != call.shape[i + 2] for i in others):
+            raise call.refusal("is transposed along both time and another axis")
+        y = _transposed(call, flat, weight, taps, strides[along], along)
+    else:
+        windows = in_order(cells.shape[:-1])
+        for axis in range(rank):
+            if axis != along:
+                span = (kernel[axis] - 1) * dilations[axis] + 1
+                windows = windows.unfold(axis + 1, span, strides[axis])[..., :: dilations[axis]]
+        phase = dict(zip(taps, weight.transpose(-1, -2), strict=True))
+        windows = windows.reshape(-1, weight.shape[1])
+        y = filters.convolve(builder, flat, [phase], bias, rows, strides[along], windows)
+    return y.viewed(y.cells.view(call.shape[0], *call.shape[2:], -1).movedim(-1, 1), x.axis)
+
+
+def _transposed(
+    call: Call, x: Frames, weight: Tensor, taps: range, stride: int, along: int
+) -> Frames:
+    """Each input frame gives `stride` frames, and each of those has its own share of the taps."""
+    builder, rank = call.builder, len(call.shape) - 2
+    crop = _per_axis(call["padding"], rank)[along]
+    span = taps[-1] + 1 + _per_axis(call["output_padding"], rank)[along]
+    back = taps[-1] // stride
+    phases: list[dict[int, Tensor]] = [{} for _ in range(stride)]
+    for tap, weights in zip(taps, weight, strict=True):
+        phases[tap % stride][back - tap // stride] = weights
+    rows = x.length.more((span - 1) // stride)
+    padded = builder.padded(x, back, rows.more(back), 0.0)
+    y = filters.convolve(builder, padded, phases, call["bias"], rows)
+    return y.cropped(crop, builder.lengths.times(x.length, stride).more(span - stride - 2 * crop))
+
+
+class _Pool(NamedTuple):
+    x: Frames
+    taps: range
+    stride: int
+    padding: int
+    rows: Length
+    reach: Length  # of the padded input, as far as the last window may go
+
+
+def _pool(call: Call) -> _Pool | None:
+    """None if the pool leaves time alone."""
+    name = "self" if "self" in call.values else "input"
+    x, lengths = call[name], call.builder.lengths
+    digits = [int(letter) for letter in call.node.name if letter.isdigit()]
+    rank = digits[0] if digits else len(call["kernel_size"])
+    given = call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"] or 0
+    geometry = list(
+        zip(*(_per_axis(v, rank) for v in (*given, call["dilation"] or 1)), strict=True)
+    )
+    along = x.axis - (x.cells.dim() - rank)
+    if along < 0 or geometry[along][:3] == (1, 1, 0):
+        return None
+    size, stride, padding, dilation = geometry.pop(along)
+    if any(other[:3] != (1, 1, 0) for other in geometry):
+        raise call.refusal("pools along both time and another axis")
+    if call.index > 0:
+        raise call.refusal("returns indices, which count from the start of the signal")
+    taps = range(0, size * dilation, dilation)
+    reach = x.length.more(2 * padding)
+    if call["ceil_mode"]:  # but the last window must start before the padding at the end
+        reach = x.length.more(padding + min(padding + stride - 1, taps[-1]))
+    return _Pool(
+        call.signal(name),
+        taps,
+        stride,
+        padding,
+        lengths.windows(reach, taps[-1] + 1, stride),
+        reach,
+    )
+
+
+@rule("max_pool", "max_pool_with_indices", "max_pool1d")
+@rule("max_pool2d_with_indices", "max_pool3d_with_indices")
+def max_pool(call: Call) -> Frames:
+    if (pool := _pool(call)) is None:
+        if call.index > 0:
+            raise call.refusal("returns indices, which depend on the length")
+        return through_torch.step(call)
+    builder = call.builder
+    layout = builder.layout_for([pool.x], pool.x.cells.shape)
+    x, start = builder.arranged(pool.x, layout)
+    x = builder.padded(x, pool.padding, pool.reach, -math.inf)
+    step = Step(Kind.MAP, pool.rows, [builder.source(x, pool.taps, pool.stride)])
+    step.first = Operand(0, start)
+    others = range(1, len(pool.taps)) or [0]
+    step.instructions = [Instruction(Function.MAXIMUM, Operand(tap, start)) for tap in others]
+    return builder.add(step, layout, x.axis)
+
+
+@rule("avg_pool", "avg_pool1d", "avg_pool2d", "avg_pool3d")
+def avg_pool(call: Call) -> Frames:
+    if (pool := _pool(call)) is None or not call.dtype.is_floating_point:
+        if pool is not None:
+            raise call.refusal("averages integers over time")
+        return through_torch.step(call)
+    builder, (x, taps, stride, padding, rows, reach) = call.builder, pool
+
+    def window_sums(x: Frames, before: int, weight: float) -> Frames:
+        padded = builder.padded(x, before, reach, 0.0)
+        return filters.filter_each(builder, padded, [dict.fromkeys(taps, weight)], rows, stride)
+
+    counted = padding if call["count_include_pad"] else 0
+    if call["divisor_override"] or (counted == padding and not call["ceil_mode"]):
+        return window_sums(x, padding, 1 / (call["divisor_override"] or len(taps)))
+    one = in_order([1] * x.cells.dim())
+    ones = builder.padded(
+        builder.constant(torch.ones(()), one, x.axis, x.length),
+        counted,
+        x.length.more(2 * counted),
+        1.0,
+    )
+    counts = builder.map(Function.MAXIMUM, window_sums(ones, padding - counted, 1), 1)
+    return builder.map(Function.DIVIDE, window_sums(x, padding, 1), counts)
+
+
+def _resampling_factor(call: Call, x: Frames) -> float:
+    """As torch takes it: the scale if one was given, and otherwise the ratio of the sizes."""
+    scales = [a.name for a in call.node.op._schema.arguments if a.name.startswith("scales")]
+    if x.axis < 2 or replaced(x.cells.shape, x.axis, 1) != call.shape:
+        raise call.refusal("resamples an axis other than time")
+    before = [twin.shape[x.axis] for twin in call.survey.twins(call.node.arguments["self"])]
+    ratios = {after / size for after, size in zip(call.sizes, before, strict=True)}
+    factor = call[scales[x.axis - 2]] or (ratios.pop() if len(ratios) == 1 else None)
+    if factor is None or call["align_corners"]:
+        raise call.refusal("spreads its samples over the whole length")
+    ratio = max(factor, 1 / factor)
+    if not math.isclose(ratio, round(ratio), rel_tol=1e-12):
+        raise call.refusal(f"resamples by {factor:g}, which is no whole factor up or down")
+    return factor
+
+
+@rule("upsample_nearest1d", "upsample_nearest2d", "upsample_linear1d", "upsample_bilinear2d")
+@rule("_upsample_nearest_exact1d", "_upsample_nearest_exact2d")
+def resample(call: Call) -> Frames:
+    x, builder, name = call.signal("self"), call.builder, call.node.name
+    factor = _resampling_factor(call, x)
+    if factor <= 1:
+        stride = round(1 / factor)
+        centre = (stride - 1) / 2 if "linear" in name else stride // 2 if "exact" in name else 0
+        weights = {math.floor(centre): 1 - centre % 1, math.floor(centre) + 1: centre % 1}
+        rows = call.length(builder.lengths.over(x.length, stride))
+        return filters.filter_each(builder, x, [weights], rows, stride)
+    frames = round(factor)
+    if "linear" not in name:
+        names = x.cells.expand(frames, *x.cells.shape)
+        return builder.gather([builder.source(x)], x.length, names, x.axis)
+    # A row holds the outputs between two input frames, the first of them before the start.
+    early = frames // 2
+    shares = [(frame - early + 0.5) / frames + 0.5 for frame in range(frames)]
+    padded = builder.padded(x, 1, x.length.more(2), "replicate")
+    phases = [{0: 1 - share, 1: share} for share in shares]
+    y = filters.filter_each(builder, padded, phases, x.length.more(1))
+    return y.cropped(early, builder.lengths.times(x.length, frames))
+
+
+@rule("cumsum", "scan")
+def cumsum(call: Call) -> Frames | None:
+    name, builder = "self" if "self" in call.values else "input", call.builder
+    if call["dim"] % len(call.shape) != call.axis:
+        return None
+    if call["reverse"] or call["reducer"] == "prod":
+        raise call.refusal("runs along time, where only a forward sum streams")
+    x = call.signal(name)
+    if call["exclusive"]:
+        x = builder.padded(x, 1, x.length.more(1), 0.0).cropped(0, x.length)
+    layout = builder.layout_for([x], x.cells.shape)
+    x, start = builder.arranged(x, layout)
+    step = Step(Kind.ACCUMULATE, x.length, [builder.source(x)], first=Operand(0, start))
+    return builder.add(step, layout, x.axis)

@@ -1,0 +1,102 @@
+"""Calls that the tracer records as other, simpler calls."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dilconv._convert import onnx
+from dilconv._ops.conv import vendor
+
+aten = torch.ops.aten
+
+_DILCONV_CONVOLUTIONS = {"conv", "conv_transpose", "conv_bias_activation"}
+
+
+def out_of_place(name: str, arguments: dict[str, Any]) -> Tensor | None:
+    """What an in-place op would leave in its first argument."""
+    target = arguments.get("self")
+    packet = getattr(aten, name.removesuffix("_"), None)
+    if target is None or not name.endswith("_") or packet is None:
+        return None
+    if name == "copy_":
+        return arguments["src"].to(target.dtype).expand(target.shape)
+    if name in ("zero_", "fill_"):
+        return torch.zeros_like(target).add(arguments.get("value", 0)).to(target.dtype)
+    return packet(**arguments).to(target.dtype)
+
+
+def _overlap_and_add(frames: Tensor, hop: int, length: int) -> Tensor:
+    """Frames by their samples, in the last two axes, laid `hop` apart and summed."""
+    count = math.ceil(frames.shape[-1] / hop)
+    parts = F.pad(frames, (0, count * hop - frames.shape[-1])).split(hop, -1)
+    shifted = [F.pad(part, (0, 0, i, count - 1 - i)) for i, part in enumerate(parts)]
+    total = sum(shifted[1:], shifted[0]).flatten(-2)
+    return F.pad(total, (0, length - total.shape[-1]))
+
+
+def _index_add(arguments: dict[str, Any]) -> Tensor | None:
+    """Overlap-add, if the indices are evenly spaced runs."""
+    x, dim, index = arguments["self"], arguments["dim"], arguments["index"]
+    if type(index) is not Tensor or index.dim() != 1 or arguments.get("alpha", 1) != 1:
+        return None
+    breaks = (index != torch.arange(len(index))).nonzero()
+    if len(breaks) == 0:
+        return None
+    size = int(breaks[0])
+    hop = int(index[size])
+    if size == 0 or hop < 1 or len(index) % size:
+        return None
+    runs = hop * torch.arange(len(index) // size)[:, None] + torch.arange(size)
+    if not torch.equal(index.long(), runs.flatten()):
+        return None
+    frames = arguments["source"].movedim(dim, -1).unflatten(-1, (-1, size))
+    return x + _overlap_and_add(frames, hop, x.shape[dim]).movedim(-1, dim)
+
+
+def _fold(x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
+    """Overlap-add, if the result is one row or one column."""
+    sizes = arguments["output_size"]
+    along = int(sizes[0] == 1)
+    kernel, padding = arguments["kernel_size"], arguments["padding"]
+    if (sizes[1 - along], kernel[1 - along], padding[1 - along]) != (1, 1, 0):
+        return None
+    if arguments["dilation"][along] > 1:
+        return None
+    frames = x.unflatten(-2, (-1, kernel[along])).transpose(-1, -2)
+    total = _overlap_and_add(frames, arguments["stride"][along], sizes[along] + padding[along])
+    return total[..., padding[along] :].unsqueeze(-1 - along)
+
+
+def in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
+    """The call's result, or None if it is recorded as it is."""
+    x: Any = next(iter(arguments.values()), None)
+    given = [arguments.get(a.name, a.default_value) for a in op._schema.arguments]
+    if op.namespace == "dilconv":
+        if name == "conv_chain":
+            return vendor.conv_chain(*given)
+        return onnx.lower(op, *given) if name in _DILCONV_CONVOLUTIONS else None
+    if name == "_convolution":
+        return aten.convolution(*given[:9])
+    if name == "convolution" and not arguments["transposed"] and any(arguments["padding"]):
+        padding = list(arguments["padding"]) * ((x.dim() - 2) // len(arguments["padding"]))
+        padded = aten.constant_pad_nd(x, [side for pad in padding[::-1] for side in (pad, pad)])
+        return op(**{**arguments, "input": padded, "padding": [0] * len(padding)})
+    if name in ("split", "split_with_sizes", "unsafe_split"):
+        _, sizes, dim = given
+        if isinstance(sizes, int):
+            sizes = [sizes] * max(math.ceil(x.shape[dim] / sizes), 1)
+        ends = itertools.accumulate(sizes)
+        return [aten.slice(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+    if name == "unbind":
+        return [x.select(given[1], i) for i in range(x.shape[given[1]])]
+    if name in ("channel_shuffle", "native_channel_shuffle"):
+        return x.unflatten(1, (given[1], -1)).transpose(1, 2).flatten(1, 2)
+    if name in ("rrelu_with_noise", "rrelu_with_noise_") and not given[4]:
+        return F.leaky_relu(x, (given[2] + given[3]) / 2, inplace=name.endswith("_"))
+    if name == "index_add":
+        return _index_add(arguments)
+    return _fold(x, arguments) if name == "col2im" else None
