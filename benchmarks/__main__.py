@@ -63,6 +63,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "cores": cores.predicted,
     "real-cores": cores.measured,
     "models": whole_models.inference,
+    "volume": whole_models.volume,
     "model-training": whole_models.training,
     "model-layers": model_layers.layers,
     "stream-amp": streaming.amp,

@@ -1,4 +1,4 @@
-"""Long kernels and narrow volumes: the rate of a frozen forward pass, and filters against torch.fft."""
+"""Long kernels and narrow volumes: a frozen forward pass's rate, and filters against torch.fft."""
 
 import argparse
 import functools

@@ -1,10 +1,11 @@
-"""Public models through the compile backend, against the fastest other way to run each."""
+"""Public models, fused or compiled, against the fastest other way to run each."""
 
 import argparse
 import copy
 import ctypes
 import functools
 import io
+import statistics
 import time
 import traceback
 import warnings
@@ -15,15 +16,21 @@ import torch
 from torch import Tensor, nn
 
 import dilconv
-from benchmarks import contenders, machine, peers, zoo
+from benchmarks import contenders, machine, paper_models, peers, zoo
 from benchmarks.contenders import Call
 from benchmarks.results import Result, Row
 from dilconv._cli.timing import geometric_mean
 
 LEGEND = (
-    "Times are ms. `ratio` is the fastest peer's time over the backend's. `first call` is the "
-    "backend's over Inductor's, each with an empty compile cache. `eager last` has a channels-last "
-    "model and input; all others take the model and input as the library makes them."
+    "Times are ms. `ratio` is the fastest peer's time over the backend's. First calls find an "
+    "empty compile cache. `eager last` has a channels-last model and input; all others take the "
+    "model and input as they are made. `MiB` is the resident memory that our call adds at its "
+    "peak, and `memory` is that over eager's."
+)
+_INFERENCE_LEGEND = (
+    "The backend and Inductor freeze the weights. The engines run ONNX exports. `fuse ratio` is "
+    "`ratio` for `fuse(model)`, of which the last columns speak too: `outside` is the share of its "
+    "time outside convolutions and linear layers, and `torch ops` counts what it leaves to torch."
 )
 _MOST_ERROR = 1e-3  # relative to eager: a contender that is further off did other work
 
@@ -39,7 +46,8 @@ def _each_model(
         model, input = zoo.load(name, args.smoke)
         torch.compiler.reset()
         try:
-            row = {"model": name, **measure(model.to(args.device), input.to(args.device), args)}
+            row: Row = {"model": name, "source": zoo.MODELS[name].source}
+            row |= measure(model.to(args.device), input.to(args.device), args)
         except Exception as error:  # the other models' minutes are still worth spending
             traceback.print_exc()
             result.notes.append(f"{name} FAILED, and is not in the summary: {error!r:.200}")
@@ -48,9 +56,6 @@ def _each_model(
         result.rows.append(row)
         result.targets.clear()
         summarise(result)
-        result.target(
-            "first call, every model", max, result.column("first call"), 1.3, at_most=True
-        )
         args.save(result)
     return result
 
@@ -62,39 +67,54 @@ def _eager_forms(model: nn.Module, input: Tensor) -> Iterator[tuple[str, nn.Modu
         yield "eager last", last, input.contiguous(memory_format=layout)
 
 
+def _frozen(model: nn.Module) -> Callable[..., Any]:
+    return torch.compile(model, backend="dilconv", dynamic=False, options={"freeze": True})
+
+
+# Imports and precompiled headers would otherwise count against whoever is called first.
 @functools.cache
-def _warm_up_compiler(device: str) -> None:
-    """Imports and precompiled headers would otherwise count against whoever compiles first."""
+def _warm_up(device: str, for_training: bool) -> None:
     layer = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Softplus()).to(device)
-    for backend in ("inductor", "dilconv"):
-        input = torch.ones(1, 8, 4, 4, device=device)
-        torch.compile(layer, backend=backend)(input).sum().backward()
+    input = torch.ones(1, 8, 4, 4, device=device)
+    if for_training:
+        for backend in ("inductor", "dilconv"):
+            torch.compile(layer, backend=backend)(input).sum().backward()
+    else:
+        with torch.no_grad():
+            dilconv.fuse(layer.eval())(input)
+            _frozen(layer)(input)
 
 
-def _first_call(call: Call, args: argparse.Namespace) -> float:
+def _first_call(call: Call) -> float:
     from torch._inductor.utils import fresh_cache
 
-    _warm_up_compiler(args.device)
     with fresh_cache():
         start = time.perf_counter()
         call()
         return time.perf_counter() - start
 
 
-def _row(calls: dict[str, Call], ours: tuple[str, ...], args: argparse.Namespace) -> Row:
-    """Races the calls, having timed the first of each compiled one."""
-    first = {
-        name: _first_call(calls[name], args) for name in ("inductor", "backend") if name in calls
-    }
+def _race(calls: dict[str, Call], ours: tuple[str, ...], args: argparse.Namespace) -> Row:
     times = contenders.timed(calls, args, share=5)
     fastest = min((name for name in times if name not in ours), key=times.__getitem__, default=None)
     return {
         **{name: seconds * 1e3 for name, seconds in times.items()},
         "fastest peer": fastest,
         "ratio": times[fastest] / times["backend"] if fastest else None,
-        "first call, s": first["backend"],
-        "first call": contenders.ratio(first["backend"], first.get("inductor")),
     }
+
+
+def _peak_mebibytes(call: Call) -> float:
+    dilconv.release_memory()
+    ctypes.CDLL(None).malloc_trim(0)  # or a call would reuse pages that are already counted
+    before = machine.restart_peak()
+    call()
+    return (machine.resident_bytes("VmHWM") - before) / (1 << 20)
+
+
+def _memory(ours: Call, eager: Call | None) -> Row:
+    mine = _peak_mebibytes(ours)
+    return {"MiB": mine, "memory": contenders.ratio(mine, eager and _peak_mebibytes(eager))}
 
 
 def _engines(model: nn.Module, input: Tensor) -> dict[str, Call]:
@@ -108,37 +128,73 @@ def _engines(model: nn.Module, input: Tensor) -> dict[str, Call]:
     return {name: peers.SESSIONS[name](exported.getvalue(), input.numpy()) for name in names}
 
 
-def _first_output(output: Any) -> Tensor:
-    return torch.as_tensor(output if isinstance(output, Tensor) else output[0])
+def _inferring(module: Callable[..., Any], input: Tensor) -> Call:
+    return torch.no_grad()(lambda: zoo.prediction(module(input)))
+
+
+def _checked(name: str, call: Call, expected: Any) -> Call:
+    """Compares the first result alone, which is that of the race's untimed call."""
+    pending = [expected]
+
+    def wrapped() -> object:
+        output: Any = call()
+        if pending:
+            actual = output if isinstance(output, Tensor) else torch.as_tensor(output[0])
+            error = (actual - pending.pop()).norm() / expected.norm()
+            if not error <= _MOST_ERROR:
+                raise AssertionError(f"{name} is {error:.2g} away from the eager model")
+        return output
+
+    return wrapped
+
+
+def _share_outside_products(call: Call) -> float:
+    """The share of one call's time that goes to neither convolutions nor linear layers."""
+    from dilconv._engine import region
+
+    with region.timing() as steps:
+        start = time.perf_counter()
+        call()
+        whole = time.perf_counter() - start
+    return 1 - sum(seconds for op, _, seconds in steps if op in ("forward", "input_grad")) / whole
+
+
+def _inference_peers(model: nn.Module, input: Tensor, args: argparse.Namespace) -> dict[str, Call]:
+    calls = {name: _inferring(module, x) for name, module, x in _eager_forms(model, input)}
+    calls |= _engines(copy.deepcopy(model), input)
+    if args.compile:
+        from torch._inductor import config
+
+        # Dynamo reads this setting too, so it cannot be one of `options`.
+        stock = _inferring(torch.compile(copy.deepcopy(model), dynamic=False), input)
+        calls["inductor"] = _first_under(config.patch(freezing=True), stock)
+    return calls
 
 
 def _measure_inference(model: nn.Module, input: Tensor, args: argparse.Namespace) -> Row:
     model, input = zoo.with_fitting_statistics(model, input), input[:1]
-
-    def infer(module: Callable[..., Any], input: Tensor = input) -> Call:
-        return torch.no_grad()(lambda: zoo.prediction(module(input)))
-
-    frozen = torch.compile(model, backend="dilconv", dynamic=False, options={"freeze": True})
-    calls = {"backend": infer(frozen)}
+    _warm_up(args.device, for_training=False)
+    fused = dilconv.fuse(model)
+    calls = {"backend": _inferring(_frozen(model), input), "fuse(model)": _inferring(fused, input)}
+    first = {f"first {name}, s": _first_call(call) for name, call in calls.items()}
     if args.full:
-        calls["fuse(model)"] = infer(dilconv.fuse(model))
-        calls["fuse(program)"] = infer(dilconv.fuse(torch.export.export(model, (input,))).module())
+        program = dilconv.fuse(torch.export.export(model, (input,)))
+        calls["fuse(program)"] = _inferring(program.module(), input)
     ours = tuple(calls)
     if not args.ours_only:
-        calls |= {name: infer(*form) for name, *form in _eager_forms(model, input)}  # type: ignore[arg-type]
-        calls |= _engines(copy.deepcopy(model), input)
-    if args.compile and not args.ours_only:
-        from torch._inductor import config
-
-        # Dynamo reads this setting too, so it cannot be one of `options`.
-        stock = infer(torch.compile(copy.deepcopy(model), dynamic=False))
-        calls["inductor"] = _first_under(config.patch(freezing=True), stock)
-    row = {"input": "x".join(map(str, input.shape)), **_row(calls, ours, args)}
-    expected: Any = infer(model)()
-    for name, call in calls.items():
-        error = (_first_output(call()) - expected).norm() / expected.norm()
-        if not error <= _MOST_ERROR:
-            raise AssertionError(f"{name} is {error:.2g} away from the eager model")
+        calls |= _inference_peers(model, input, args)
+    expected = _inferring(model, input)()
+    row: Row = {"input": "x".join(map(str, input.shape))}
+    row |= _race({name: _checked(name, call, expected) for name, call in calls.items()}, ours, args)
+    row["fuse ratio"] = contenders.ratio(row.get(row["fastest peer"]), row["fuse(model)"])
+    row |= first
+    if input.is_cpu:
+        call = calls["fuse(model)"]
+        row["outside"] = statistics.median(_share_outside_products(call) for _ in range(3))
+        with torch.no_grad():
+            steps = dilconv.explain(fused, input)
+        row["torch ops"] = sum(step.algorithm == "torch" for step in steps)
+        row |= _memory(call, calls.get("eager"))
     return row
 
 
@@ -156,32 +212,50 @@ def _first_under(setting: Any, call: Call) -> Call:
 
 
 def inference(args: argparse.Namespace) -> Result:
-    """public models: frozen inference against OpenVINO, ONNX Runtime, Inductor and eager"""
+    """public models: inference against OpenVINO, ONNX Runtime, Inductor and eager"""
 
     def summarise(result: Result) -> None:
-        result.target("geometric mean", geometric_mean, result.column("ratio"), 1.5)
-        result.target("every model", min, result.column("ratio"), 0.95)
+        for route, column in (("backend", "ratio"), ("fuse(model)", "fuse ratio")):
+            for source, limit in (("library", 1.75), ("paper", 2.3)):
+                ratios = result.column(column, source=source)
+                result.target(f"{route}, {source} models' mean", geometric_mean, ratios, limit)
+            result.target(f"{route}, every model", min, result.column(column), 0.95)
+        for column, limit in (("outside", 0.12), ("torch ops", 0)):
+            result.target(f"{column}, every model", max, result.column(column), limit, at_most=True)
+        memory = [ratio for name in zoo.U_NETS for ratio in result.column("memory", model=name)]
+        result.target("memory, every U-Net", max, memory, 0.6, at_most=True)
 
-    result = Result("Inference of public models", notes=[LEGEND])
-    result.notes.append(
-        "The backend and Inductor freeze the weights. The engines run ONNX exports."
-    )
+    result = Result("Inference of public models", notes=[LEGEND, _INFERENCE_LEGEND])
     absent = [name for name in peers.SESSIONS if not peers.installed(name, "onnx")]
     result.notes += [f"Not installed, so not raced: {name}." for name in absent]
     return _each_model(result, _measure_inference, summarise, args)
 
 
+def volume(args: argparse.Namespace) -> Result:
+    """the peak memory of a plain 15-channel chain, MeshNet, on a whole 256^3 volume"""
+    side = 24 if args.smoke else 256
+    torch.manual_seed(0)
+    model, input = paper_models.meshnet().eval(), torch.randn(1, 1, side, side, side)
+    _warm_up("cpu", for_training=False)
+    result = Result(f"MeshNet on a volume of {side}^3")
+    result.notes.append("One first call each. `GiB` is the resident memory that it adds at most.")
+    routes: dict[str, Callable[[nn.Module], Any]] = {
+        "backend": _frozen,
+        "fuse(model)": dilconv.fuse,
+    }
+    for name, prepare in (routes | ({"eager": copy.deepcopy} if args.full else {})).items():
+        call = _inferring(prepare(model), input)
+        start = time.perf_counter()
+        peak = _peak_mebibytes(call) / 1024
+        result.rows.append({"route": name, "GiB": peak, "s": time.perf_counter() - start})
+        if name in routes:
+            result.target(f"{name}, GiB", max, [peak], 2.3, at_most=True)
+    return result
+
+
 def _step(model: Any, input: Tensor) -> None:
     zoo.prediction(model(input)).square().mean().backward()
     model.zero_grad()
-
-
-def _peak_mebibytes(step: Call) -> float:
-    dilconv.release_memory()
-    ctypes.CDLL(None).malloc_trim(0)  # or a step would reuse pages that are already counted
-    before = machine.restart_peak()
-    step()
-    return (machine.resident_bytes("VmHWM") - before) / (1 << 20)
 
 
 def _measure_training(model: nn.Module, input: Tensor, args: argparse.Namespace) -> Row:
@@ -194,10 +268,13 @@ def _measure_training(model: nn.Module, input: Tensor, args: argparse.Namespace)
     if args.compile and not args.ours_only:
         forms["inductor"] = torch.compile(copy.deepcopy(model), dynamic=False), input
     calls: dict[str, Call] = {name: functools.partial(_step, *form) for name, form in forms.items()}
-    row = {"input": "x".join(map(str, input.shape)), **_row(calls, ours, args)}
+    _warm_up(args.device, for_training=True)
+    first = {name: _first_call(calls[name]) for name in ("inductor", "backend") if name in calls}
+    row = {"input": "x".join(map(str, input.shape)), **_race(calls, ours, args)}
+    row["first call, s"] = first["backend"]
+    row["first call"] = contenders.ratio(first["backend"], first.get("inductor"))
     if input.is_cpu and "eager" in calls:
-        mine, stock = (_peak_mebibytes(calls[name]) for name in ("backend", "eager"))
-        row |= {"MiB": mine, "memory": contenders.ratio(mine, stock)}
+        row |= _memory(calls["backend"], calls["eager"])
     return row
 
 
@@ -208,9 +285,9 @@ def training(args: argparse.Namespace) -> Result:
         result.target("geometric mean", geometric_mean, result.column("ratio"), 2.5)
         result.target("every model", min, result.column("ratio"), 1.5)
         result.target("peak memory, every model", max, result.column("memory"), 1, at_most=True)
+        first_calls = result.column("first call")
+        result.target("first call, every model", max, first_calls, 1.3, at_most=True)
 
     result = Result("Training step of public models", notes=[LEGEND])
-    result.notes.append(
-        "`MiB` is the resident memory that our step adds; `memory`, that over eager's."
-    )
+    result.notes.append("`first call` is the backend's over Inductor's.")
     return _each_model(result, _measure_training, summarise, args)

@@ -1,4 +1,4 @@
-"""Public models with dilated convolutions, as their libraries build them, with random weights."""
+"""Public models, as their libraries or else their papers build them, with random weights."""
 
 import argparse
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks import peers
+from benchmarks import paper_models, peers
 from benchmarks.results import Result
 
 Build = Callable[[Any], nn.Module]  # takes the library
@@ -57,6 +57,14 @@ class Model:
     shape: tuple[int, ...]
     small_shape: tuple[int, ...]
 
+    @property
+    def source(self) -> str:
+        return "paper" if self.package == "torch" else "library"
+
+
+def _from_paper(build: Callable[[], nn.Module], *shapes: tuple[int, ...]) -> Model:
+    return Model("torch", lambda _: build(), *shapes)
+
 
 def _images(batch: int, side: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (batch, 3, side, side), (2, 3, 64, 64)
@@ -83,7 +91,12 @@ MODELS = {
     "hifigan": Model("transformers", _hifigan, (1, 32, 80), (1, 4, 80)),
     "dac_encoder": Model("transformers", _dac_encoder, (1, 1, 16384), (1, 1, 1024)),
     "tcn": Model("pytorch_tcn", _tcn, (4, 32, 4096), (2, 32, 300)),
+    "meshnet": _from_paper(paper_models.meshnet, (1, 1, 96, 96, 96), (1, 1, 20, 20, 20)),
+    "conv_tasnet": _from_paper(paper_models.ConvTasNet, (1, 1, 32000), (2, 1, 400)),
+    "u2net": _from_paper(paper_models.U2Net, (1, 3, 320, 320), (2, 3, 64, 64)),
+    "spliceai": _from_paper(paper_models.SpliceAI, (1, 4, 15000), (1, 4, 10100)),
 }
+U_NETS = ("unet3d", "u2net")
 
 
 def available(result: Result, args: argparse.Namespace) -> Iterator[str]:

@@ -16,7 +16,7 @@ from dilconv._cli.timing import race
 
 # These start a process per measurement, or a compiler.
 SLOW_SUITES = ("memory", "models", "model-training", "avx2", "huge-pages", "import")
-SLOW_SUITES += ("cores", "gpu", "instructions", "occupancy")
+SLOW_SUITES += ("cores", "gpu", "instructions", "occupancy", "volume")
 
 
 def test_race_interleaves_and_stops_at_the_budget_after_three_samples():
@@ -134,6 +134,22 @@ def test_peers_compute_the_same_layer(transposed, engine, memory_format):
     result = torch.tensor(peers.ENGINES[engine](layer, tensors, memory_format)()[0])
     expected = contenders.stock(layer, tensors, "forward")()
     assert_close(result.movedim(-1, 1) if memory_format == "last" else result, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "millions", "output"),
+    [
+        ("meshnet", 0.05, (1, 3, 96, 96, 96)),
+        ("conv_tasnet", 5.05, (1, 2, 32000)),
+        ("u2net", 1.13, (1, 1, 320, 320)),
+        ("spliceai", 0.70, (1, 3, 5000)),
+    ],
+)
+def test_models_from_papers_have_their_sizes(name, millions, output):
+    with torch.device("meta"):
+        model, input = zoo.load(name, small=False)
+    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 2) == millions
+    assert model.eval()(input).shape == output
 
 
 @pytest.mark.slow
