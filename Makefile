@@ -2,14 +2,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+NEWEST_TORCH ?= torch==2.14.1
 WHEEL_TORCHES ?= 2.10 2.11 newest
 CLANG ?= clang++
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 CLANG_FORMAT := find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format
 
-.PHONY: run test gpu-check test-slow test-models test-wheel test-clang wheel bench lint format build clean
+.PHONY: run test gpu-check test-slow test-newest test-models test-wheel test-clang wheel bench lint format build clean
 .SECONDARY:
 
 run: build
@@ -23,9 +27,15 @@ test: build $(VENV)/test.installed
 test-slow: build $(VENV)/test.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
+# The quick tests under the newest torch, whose private names may have moved. The libraries use
+# only its stable interface, so they are not built again.
+test-newest: build
+	$(MAKE) VENV=.venv-newest TORCH='$(NEWEST_TORCH)' .venv-newest/wheel.installed
+	.venv-newest/bin/python -m pytest --quiet $(or $(ARGS),@tests/quick.txt)
+
 # torchvision picks its own torch, so the model libraries get their own environment.
 test-models:
-	$(MAKE) VENV=.venv-models TORCH=torch==2.14.1 .venv-models/models.installed
+	$(MAKE) VENV=.venv-models TORCH='$(NEWEST_TORCH)' .venv-models/models.installed
 	$(MAKE) VENV=.venv-models test ARGS='tests/models $(ARGS)'
 
 # One wheel, built against $(TORCH), under each of $(WHEEL_TORCHES). ARGS replaces the quick tests.
@@ -61,8 +71,15 @@ format: $(VENV)/lint.installed
 	$(BIN)/ruff format .
 	$(CLANG_FORMAT) -i
 
+# torch makes ninja print every command. Those lines become one counter, and errors are kept.
 build: $(VENV)/build.installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	@NINJA_STATUS='Compiling %f of %t | ' \
+	  $(BIN)/python setup.py --quiet build_ext --inplace 2>&1 | { \
+	  while IFS= read -r line; do case $$line in \
+	    Compiling*' | '*) printf '\r%-24s' "$${line%% | *}"; ending=$$'\n' ;; \
+	    '' | 'ninja: no work to do.' | 'warning: no previously-included'*) ;; \
+	    *) echo "$$ending$$line"; ending= ;; \
+	  esac; done; printf "$$ending"; }
 
 wheel: $(VENV)/build.installed
 	rm -rf dist build/lib.*/dilconv/*/

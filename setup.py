@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pybind11
@@ -26,6 +27,9 @@ DEVICE_FLAGS = [
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 MAIN_LIBRARY = "libdilconv"
 CUDA_BACKEND = "csrc/torch/cuda_library.cpp"
+IS_MACOS = sys.platform == "darwin"
+# Lets a library find the others in its own folder.
+SEARCH_OWN_FOLDER = "-Wl,-rpath," + ("@loader_path" if IS_MACOS else "$ORIGIN")
 
 
 def find(folder: str, pattern: str) -> list[str]:
@@ -55,6 +59,30 @@ def cpu_libraries() -> list[Extension]:
         host_library(MAIN_LIBRARY, sources, "-fno-semantic-interposition"),
         host_library("_native", bindings, "-fvisibility=hidden"),
     ]
+
+
+def naming_flags(file_name: str) -> list[str]:
+    """Link flags for a library that others link to by name, and whose own calls stay inside it."""
+    if IS_MACOS:
+        return [f"-Wl,-install_name,@rpath/{file_name}"]
+    return ["-Wl,-Bsymbolic", f"-Wl,-soname,{file_name}"]
+
+
+def require_same_cuda_as_installed_torch() -> None:
+    """Raises LookupError unless the torch that will load the libraries has this one's CUDA.
+
+    pip builds with a torch of its own, and hides the user's behind the variables that -E ignores.
+    """
+    question = "import torch; print(torch.version.cuda or 'none')"
+    answer = subprocess.run([sys.executable, "-E", "-c", question], capture_output=True, text=True)
+    if answer.returncode != 0:  # pip is yet to install one, and will choose as it did for the build
+        return
+    installed = answer.stdout.split()[-1]
+    if installed.split(".")[0] != torch.version.cuda.split(".")[0]:
+        raise LookupError(
+            f"the installed PyTorch (CUDA: {installed}) could not load a library built with pip's "
+            f"own (CUDA: {torch.version.cuda}); --no-build-isolation builds with the installed one"
+        )
 
 
 def find_cuda_toolkit() -> Path:
@@ -87,6 +115,8 @@ def cuda_libraries() -> list[Extension]:
         return []
     try:
         cpp_extension.CUDA_HOME = str(find_cuda_toolkit())
+        if not wanted:
+            require_same_cuda_as_installed_torch()
     except LookupError as reason:
         if wanted:
             raise SystemExit(f"DILCONV_BUILD_CUDA=1, but {reason}") from None
@@ -118,13 +148,20 @@ class Build(cpp_extension.BuildExtension):
         is_plain = name.rpartition(".")[2].startswith(MAIN_LIBRARY)
         return f"{Path(*name.split('.'))}.so" if is_plain else super().get_ext_filename(name)
 
+    def build_extensions(self) -> None:
+        if IS_MACOS:  # Python makes bundles there, and nothing can link to a bundle
+            for name in ("linker_so", "linker_so_cxx"):
+                command = getattr(self.compiler, name)
+                command[:] = ["-dynamiclib" if word == "-bundle" else word for word in command]
+        super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         main = self.get_ext_fullpath(f"dilconv.{MAIN_LIBRARY}")
         if extension.name.endswith(MAIN_LIBRARY):
-            extension.extra_link_args = ["-Wl,-Bsymbolic", f"-Wl,-soname,{Path(main).name}"]
+            extension.extra_link_args = naming_flags(Path(main).name)
         else:
             extension.extra_objects = [main]
-            extension.extra_link_args = ["-Wl,-rpath,$ORIGIN"]
+            extension.extra_link_args = [SEARCH_OWN_FOLDER]
         # ninja keeps one build file to a folder.
         shared = self.build_temp
         self.build_temp = str(Path(shared, extension.name))

@@ -10,7 +10,7 @@ from dilconv._runtime.library import library_paths, release_memory
 from dilconv._runtime.options import options
 from dilconv._stream.live import Stream, stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ConvolutionDescriptor",
     "Report",

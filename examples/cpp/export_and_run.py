@@ -20,6 +20,8 @@ def build_program(folder: Path) -> Path:
     source = Path(__file__).with_name("run_model.cpp")
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", f"-isystem{libtorch}/include"]
     linking = [f"-L{libtorch}/lib", f"-Wl,-rpath,{libtorch}/lib", "-ltorch_cpu", "-lc10", "-ldl"]
+    # A package needs libtorch.so, which the program itself never calls, and has no path to it.
+    linking += ["-Wl,--no-as-needed", "-ltorch"]
     subprocess.run([*compiler, str(source), "-o", str(program), *linking], check=True)
     return program
 
