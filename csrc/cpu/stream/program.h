@@ -76,6 +76,8 @@ struct Instruction {
 
 enum class Kind { input, output, product, depthwise, gather, map, accumulate, ramp, external };
 
+using External = std::function<void(const Rows* taps, Rows result, Index rows)>;
+
 struct Step {
   Kind kind;
   Index result = -1;  // a signal, except for an output
