@@ -72,12 +72,12 @@ class MatrixFold : public Driver<Real> {
     // Few channels a task allow large blocks, which have few positions around them.
     const double fewest = planar_ ? ceil_div(kColumns, conv.taps()) : kColumns / 4;
     const double outs =
-        std::min<double>(std::max(fewest, near_room<Real>(conv, 0.3) / conv.outputs()),
+        std::min<double>(std::max(fewest, level2_room<Real>(conv, 0.3) / conv.outputs()),
                          ceil_div(conv.out_channels, schedule.splits));
     outs_ = Chunks(conv.out_channels, outs, planar_ ? 1 : kernels.lanes);
     const Index channels = outs_[0].size(), sets = conv.groups * outs_.count;
     const double cells =
-        std::min(near_room<Real>(conv, 0.4, channels), this->share_of_outputs(sets));
+        std::min(level2_room<Real>(conv, 0.4, channels), this->share_of_outputs(sets));
     double with_padding = 1;  // which Blocking counts, but is never staged
     for (const Axis& axis : windows.axes)
       with_padding *= (axis.output + axis.taps - 1.0) / axis.input;
@@ -157,10 +157,11 @@ class MatrixFold : public Driver<Real> {
     const double held = Multiply::most_held(*this, schedule_.form, conv.in_channels);
     strip_ = std::min(count, Chunks(count, std::min(held, 192.0), kProductRows).width);
     panel_ = Multiply::panel_width(kernels, length);
-    width_ = Chunks(length,
-                    std::max<double>(std::min(near_room<Real>(conv, 0.2, strip_), 2048.0), panel_),
-                    panel_)
-                 .width;
+    width_ =
+        Chunks(length,
+               std::max<double>(std::min(level2_room<Real>(conv, 0.2, strip_), 2048.0), panel_),
+               panel_)
+            .width;
     products_pitch_ = width_ <= 32 ? width_ : spread_pitch<Real>(width_);
     products_ = workspace.template per_worker<Real>(strip_ * products_pitch_ + kernels.lanes);
     if (schedule_.packs_ahead) {
@@ -273,14 +274,14 @@ class MatrixFold : public Driver<Real> {
       const Index first = (*conv.transposes)[a].source(block.positions.axes[a].origin, 0);
       origin += (first - block.reach.axes[a].origin) * strides[a];
     }
-    Digits digits(origin);
+    NestedOffsets corners(origin);
     for (int a = kAxes - 1; a >= 0; --a)
-      digits.then(block.positions.axes[a].size(), strides[a], conv.upsampling(a));
-    digits.then(block.reach.batch.size(), block.reach.cell(1, 0, 0, 0) * cell);
+      corners.add_loop(block.positions.axes[a].size(), strides[a], conv.upsampling(a));
+    corners.add_loop(block.reach.batch.size(), block.reach.cell(1, 0, 0, 0) * cell);
     typename Unfolding<Real>::Tables landing, tables;
-    const Offsets windows = digits.offsets(landing.positions);
+    const Offsets windows = corners.offsets(landing.positions);
     const Offsets terms =
-        schedule_.order.digits(conv, outs.size(), planar_ ? sums.pitch : 1, strides)
+        schedule_.order.term_offsets(conv, outs.size(), planar_ ? sums.pitch : 1, strides)
             .offsets(landing.terms);
 
     std::vector<ScatterPiece> pieces;

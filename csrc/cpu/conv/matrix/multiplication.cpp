@@ -61,7 +61,7 @@ double copy_lines_cycles(const Kernels<Real>& kernels, const Operand& operand) {
 template <class Real>
 double Multiplication<Real>::most_held(const Driver<Real>& driver, ProductForm form, Index depth) {
   return driver.cache_room(form.held_rows ? 0.3 : 0.45,
-                           std::clamp<Index>(depth, 16, form.dots ? kDotDepth : kDepth));
+                           std::clamp<Index>(depth, 16, form.inner_products ? kDotDepth : kDepth));
 }
 
 template <class Real>
@@ -94,12 +94,12 @@ template <class Real>
 Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, const Operand& held,
                                      const Operand& streamed)
     : form_(form),
-      held_role_(form.dots        ? Role::dots
-                 : form.held_rows ? Role::broadcast
-                                  : Role::vectors),
-      streamed_role_(form.dots        ? Role::dots
-                     : form.held_rows ? Role::vectors
-                                      : Role::broadcast),
+      held_role_(form.inner_products ? Role::depth_vectors
+                 : form.held_rows    ? Role::broadcast
+                                     : Role::vectors),
+      streamed_role_(form.inner_products ? Role::depth_vectors
+                     : form.held_rows    ? Role::vectors
+                                         : Role::broadcast),
       lanes_(driver.kernels.lanes),
       near_values_(driver.conv.caches.level1 / sizeof(Real)),
       few_held_(held.lines.count <= kFewLines) {
@@ -107,7 +107,7 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
   const Index depth = held.depth.count, lines = streamed.lines.count;
   const Index tile = kernels.product_vectors * lanes_;
   Index most_depth = kDepth;
-  if (form.dots) {
+  if (form.inner_products) {
     most_depth = few_held_ ? 4 * kDotDepth : kDotDepth;
   } else if (form.held_rows && few_held_ && streamed.lines.adjacent() && lines > 4 * tile &&
              streamed.dtype == kRealType<Real>) {
@@ -120,12 +120,13 @@ Multiplication<Real>::Multiplication(Driver<Real>& driver, ProductForm form, con
   }
   depth_ = std::min(depth, Chunks(depth, most_depth, std::min<Index>(most_depth, 16)).width);
   multiple_ = form.vectors_of_streamed() ? tile : 2 * kProductRows;
-  const double fit = near_room<Real>(driver.conv, form.held_rows && !form.dots ? 0.22 : 0.12,
-                                     form.dots ? depth_ : std::min(depth_, kDepth));
+  const double fit =
+      level2_room<Real>(driver.conv, form.held_rows && !form.inner_products ? 0.22 : 0.12,
+                        form.inner_products ? depth_ : std::min(depth_, kDepth));
   // A part of the result should stay in cache too, for its activation or its next chunk of depth.
   const bool revisited = depth > depth_ || driver.conv.epilogue.activation != Activation::none;
   const double written =
-      revisited ? std::max(near_room<Real>(driver.conv, 0.5, held.lines.count), 128.0) : fit;
+      revisited ? std::max(level2_room<Real>(driver.conv, 0.5, held.lines.count), 128.0) : fit;
   width_ = std::max<Index>(1, std::min({fit, written, 4096.0}) / multiple_) * multiple_;
   width_ = Chunks(lines, width_, multiple_).width;
 
@@ -161,10 +162,12 @@ auto Multiplication<Real>::access(const Operand& operand, Role role) const -> Ac
   const bool compact = std::abs(depth.step) <= near_values_ / depth.count;
   if (role == Role::vectors) {
     const bool cheap = compact || depth.count <= kStreams;
-    const bool whole = lines.count % lanes_ == 0 || (operand.goes_deeper && depth.step >= lanes_);
+    const bool whole =
+        lines.count % lanes_ == 0 || (operand.more_depth_follows && depth.step >= lanes_);
     return readable && lines.adjacent() && whole && cheap ? Access::in_place : Access::panels;
   }
-  if (readable && (role == Role::dots ? depth.adjacent() : compact)) return Access::in_place;
+  if (readable && (role == Role::depth_vectors ? depth.adjacent() : compact))
+    return Access::in_place;
   // A copy that is broadcast may lie either way, so it follows the original.
   const auto extent = [&](const Offsets& offsets) {
     const Index count = std::min(offsets.count, lanes_);
@@ -219,7 +222,7 @@ double Multiplication<Real>::kernel_cycles(const Kernels<Real>& kernels, double 
   const auto step = [&](double r, double v) {
     return std::max({(multiply_add_cycles(kernels) + 0.065) * r * v, 0.6 * (r + v), 4.2});
   };
-  if (form_.dots) {
+  if (form_.inner_products) {
     const double row_tiles = std::ceil(rows / dot_rows(kernels.product_vectors));
     const double column_tiles = std::ceil(columns / dot_columns(kernels.product_vectors));
     const double r = rows / row_tiles, v = columns / column_tiles;
@@ -258,7 +261,7 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
   const Index first_channel = result.scaling ? result.scaling->first_channel : 0;
   // In vector multiply-adds, as the kernels count it.
   const auto work = [&](Index some_lines, Index some_depth) {
-    if (form_.dots) return all_held.size() * some_lines * some_depth / lanes_;
+    if (form_.inner_products) return all_held.size() * some_lines * some_depth / lanes_;
     return some_depth * (form_.held_rows ? all_held.size() * ceil_div(some_lines, lanes_)
                                          : some_lines * ceil_div(all_held.size(), lanes_));
   };
@@ -299,7 +302,7 @@ void Multiplication<Real>::run(const Driver<Real>& driver, const Launch& launch,
       const Index columns = form_.held_rows ? some.size() : all_held.size();
       Real* const corner = result.data + some.begin * (form_.held_rows ? 1 : result.pitch);
       const bool accumulate = result.accumulate || d > 0;
-      if (form_.dots) {
+      if (form_.inner_products) {
         kernels.dot_matrices({a.data, b.data, corner, rows, columns, deep.size(), a.line_pitch,
                               b.line_pitch, result.pitch, accumulate, &soon});
         continue;

@@ -10,17 +10,17 @@
 namespace dilconv::cpu {
 
 struct ProductForm {
-  bool held_rows;  // the result is [held][streamed], or else [streamed][held]
-  bool dots;       // vectors run along the depth, or else along a row of the result
+  bool held_rows;       // the result is [held][streamed], or else [streamed][held]
+  bool inner_products;  // vectors run along the depth, or else along a row of the result
 
-  bool vectors_of_held() const { return !dots && !held_rows; }
-  bool vectors_of_streamed() const { return !dots && held_rows; }
+  bool vectors_of_held() const { return !inner_products && !held_rows; }
+  bool vectors_of_streamed() const { return !inner_products && held_rows; }
 };
 
 // How many lines of `depth` values fill this share of the level 2 cache. A product reads them at a
 // rate that the next cache could not keep up.
 template <class Real>
-double near_room(const Conv& conv, double share, Index depth = 1) {
+double level2_room(const Conv& conv, double share, Index depth = 1) {
   return share * std::min(core_cache_bytes(conv.caches), 0.88 * conv.caches.level2) /
          (depth * sizeof(Real));
 }
@@ -64,7 +64,7 @@ class Multiplication {
 
  private:
   // How the kernel takes an operand: values broadcast, vectors of lines, or vectors of depth.
-  enum class Role { broadcast, vectors, dots };
+  enum class Role { broadcast, vectors, depth_vectors };
   // Where the kernel reads it: in place, or in a copy whose lines or depth are adjacent.
   enum class Access { in_place, panels, lines_adjacent, depth_adjacent };
   struct Ready {

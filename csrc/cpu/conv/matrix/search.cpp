@@ -16,7 +16,7 @@ const char* refusal(const Conv& conv) {
   }
   if (conv.transposes && conv.dilated()) return "the input gradient of a dilation";
   double span = 1;
-  const Conv dense = spanning(conv);
+  const Conv dense = as_undilated(conv);
   for (const Axis& axis : dense.axes) span *= axis.taps;
   if (span > kMostTaps) return "a window that spans more than 4096 cells";
   return nullptr;
@@ -24,9 +24,9 @@ const char* refusal(const Conv& conv) {
 
 std::vector<MatrixSchedule> schedules(const Conv& conv, const Settings& settings, TermOrder order) {
   const ProductForm vectors_of_streamed{true, false}, vectors_of_held{false, false};
-  const ProductForm dots{conv.pass == Pass::weight_grad || !is_planar(conv.output), true};
+  const ProductForm inner_products{conv.pass == Pass::weight_grad || !is_planar(conv.output), true};
   std::vector<MatrixSchedule> list;
-  for (const ProductForm form : {vectors_of_streamed, vectors_of_held, dots}) {
+  for (const ProductForm form : {vectors_of_streamed, vectors_of_held, inner_products}) {
     if (conv.transposes && !form.vectors_of_streamed()) continue;
     // A frozen weight is always packed, which flushes its subnormals.
     const bool reads_weight = conv.pass == Pass::forward;
@@ -43,8 +43,8 @@ std::vector<MatrixSchedule> schedules(const Conv& conv, const Settings& settings
 
 std::string variant_name(const Conv& conv, const MatrixSchedule& schedule) {
   const bool forward = conv.pass == Pass::forward;
-  std::string name = conv.transposes           ? "folded"
-                     : schedule.form.dots      ? "inner products"
+  std::string name = conv.transposes                ? "folded"
+                     : schedule.form.inner_products ? "inner products"
                      : schedule.form.held_rows ? (forward ? "along outputs" : "along inputs")
                                                : (forward ? "along positions" : "along outputs");
   return name + (schedule.packs_ahead ? ", packed ahead" : schedule.in_place ? ", in place" : "");
@@ -94,7 +94,8 @@ std::optional<Plan> plan_fold_after(const Conv& conv, const Settings& settings, 
     Launch after = launch;
     after.workspace = static_cast<char*>(launch.workspace) + room;
     Buffers first{buffers[kInput], buffers[kWeight], launch.workspace}, second = buffers;
-    for (const ConvBuffer kept : {kInputScale, kInputShift, kPackedWeight}) {
+    for (const ConvBuffer kept :
+         {kInputScale, kInputShift, kInputCentre, kInputSlopes, kInputGains, kPackedWeight}) {
       first.set(kept, buffers[kept]);
     }
     multiply(first, after);

@@ -5,7 +5,12 @@
 namespace dilconv::cpu {
 namespace {
 
-constexpr Index kSpare = 32;  // values after a staged buffer: two vectors on every target
+constexpr Index kMostLanes = 16;          // of a vector, on any target
+constexpr Index kSpare = 2 * kMostLanes;  // values after a staged buffer
+// Of values further apart than this, a prefetch would bring in mostly the gaps.
+constexpr Index kWidestPrefetchedStep = 4;
+// Prefetching more than this share of the core's cache would push out what is being worked on.
+constexpr double kPrefetchedCacheShare = 0.3;
 
 }  // namespace
 
@@ -19,35 +24,35 @@ void Operand::anticipate(Lookahead& lookahead) const {
   }
   const bool along_depth = depth.count > 1 && (lines.count == 1 || depth.step < lines.step);
   const Offsets &inner = along_depth ? depth : lines, &outer = along_depth ? lines : depth;
-  if (inner.step < 0 || outer.step < 0 || inner.step > 4) return;
+  if (inner.step < 0 || outer.step < 0 || inner.step > kWidestPrefetchedStep) return;
   const Index run = (inner.count - 1) * inner.step + 1;
   if (outer.step <= run)
     return lookahead.add(first, ((outer.count - 1) * outer.step + run) * bytes);
   lookahead.add(first, run * bytes, outer.count, outer.step * bytes);
 }
 
-Digits& Digits::then(Index count, Index stride, Index times) {
+NestedOffsets& NestedOffsets::add_loop(Index count, Index stride, Index times) {
   if (count == 1) return *this;
-  if (used_ > 0 && counts_[used_ - 1] * strides_[used_ - 1] == stride * times) {
-    counts_[used_ - 1] *= count;
+  if (loops_ > 0 && counts_[loops_ - 1] * strides_[loops_ - 1] == stride * times) {
+    counts_[loops_ - 1] *= count;
   } else {
-    counts_[used_] = count;
-    strides_[used_++] = stride * times;
+    counts_[loops_] = count;
+    strides_[loops_++] = stride * times;
   }
   return *this;
 }
 
-Offsets Digits::offsets(std::vector<Index>& table) const {
-  if (even()) return {counts_[0], origin_, strides_[0]};
+Offsets NestedOffsets::offsets(std::vector<Index>& table) const {
+  if (evenly_spaced()) return {counts_[0], origin_, strides_[0]};
   Index total = 1;
-  for (int digit = 0; digit < used_; ++digit) total *= counts_[digit];
+  for (int loop = 0; loop < loops_; ++loop) total *= counts_[loop];
   table.resize(total);
   Index* const offsets = table.data();
   offsets[0] = origin_;
-  for (Index digit = 0, listed = 1; digit < used_; listed *= counts_[digit++]) {
+  for (Index loop = 0, listed = 1; loop < loops_; listed *= counts_[loop++]) {
     Index* next = offsets + listed;
-    for (Index value = 1; value < counts_[digit]; ++value) {
-      const Index shift = value * strides_[digit];
+    for (Index value = 1; value < counts_[loop]; ++value) {
+      const Index shift = value * strides_[loop];
       for (Index i = 0; i < listed; ++i) *next++ = offsets[i] + shift;
     }
   }
@@ -56,24 +61,25 @@ Offsets Digits::offsets(std::vector<Index>& table) const {
 
 std::optional<TermOrder> TermOrder::of(const Conv& conv, Index channels, Index channel_stride) {
   for (const bool taps_outer : {conv.taps() == 1, conv.taps() != 1}) {
-    const Digits terms =
-        TermOrder{taps_outer, 0}.digits(conv, channels, channel_stride, conv.weight.spatial);
+    const NestedOffsets terms =
+        TermOrder{taps_outer, 0}.term_offsets(conv, channels, channel_stride, conv.weight.spatial);
     std::vector<Index> unused;
-    if (terms.even()) return TermOrder{taps_outer, terms.offsets(unused).step};
+    if (terms.evenly_spaced()) return TermOrder{taps_outer, terms.offsets(unused).step};
   }
   return {};
 }
 
-Digits TermOrder::digits(const Conv& conv, Index channels, Index channel_stride,
-                         const Index (&strides)[kAxes], const Index (&times)[kAxes]) const {
-  Digits terms;
-  if (taps_outer) terms.then(channels, channel_stride);
-  for (int a = kAxes - 1; a >= 0; --a) terms.then(conv.axes[a].taps, strides[a], times[a]);
-  if (!taps_outer) terms.then(channels, channel_stride);
+NestedOffsets TermOrder::term_offsets(const Conv& conv, Index channels, Index channel_stride,
+                                      const Index (&strides)[kAxes],
+                                      const Index (&times)[kAxes]) const {
+  NestedOffsets terms;
+  if (taps_outer) terms.add_loop(channels, channel_stride);
+  for (int a = kAxes - 1; a >= 0; --a) terms.add_loop(conv.axes[a].taps, strides[a], times[a]);
+  if (!taps_outer) terms.add_loop(channels, channel_stride);
   return terms;
 }
 
-Conv spanning(Conv conv) {
+Conv as_undilated(Conv conv) {
   for (Axis& axis : conv.axes) {
     if (axis.output == 1) continue;  // A single window is staged as its taps alone.
     axis.taps = (axis.taps - 1) * axis.dilation + 1;
@@ -82,7 +88,7 @@ Conv spanning(Conv conv) {
   return conv;
 }
 
-Conv reading_output(const Conv& conv) {
+Conv output_grad_as_input(const Conv& conv) {
   Conv pointwise = conv;
   pointwise.input = conv.output;
   pointwise.in_channels = conv.out_channels;
@@ -113,8 +119,8 @@ void Unfolding<Real>::reserve(Workspace& workspace, const Block& largest, Index 
 // Unpadded cells let a row of taps be read as one stretch.
 template <class Real>
 Index Unfolding<Real>::pitch(const Block& block, Index channels) const {
-  if (planar_) return spread_pitch<Real>(block.input.cells() + kSpare / 2);
-  return conv_.taps() > 1 || channels < 16 ? channels : spread_pitch<Real>(channels);
+  if (planar_) return spread_pitch<Real>(block.input.cells() + kMostLanes);
+  return conv_.taps() > 1 || channels < kMostLanes ? channels : spread_pitch<Real>(channels);
 }
 
 template <class Real>
@@ -130,14 +136,14 @@ std::optional<Operand> Unfolding<Real>::in_place(const Block& block, Range chann
     origin += axis.source(first, 0) * strides.spatial[a];
     dilations[a] = axis.dilation;
   }
-  Digits positions(origin);
+  NestedOffsets positions(origin);
   for (int a = kAxes - 1; a >= 0; --a) {
-    positions.then(block.outputs[a], strides.spatial[a], conv_.axes[a].stride);
+    positions.add_loop(block.outputs[a], strides.spatial[a], conv_.axes[a].stride);
   }
-  positions.then(block.input.batch.size(), strides.batch);
-  const Digits terms =
-      order_.digits(conv_, channels.size(), strides.channel, strides.spatial, dilations);
-  if (!positions.even() || !terms.even()) return {};
+  positions.add_loop(block.input.batch.size(), strides.batch);
+  const NestedOffsets terms =
+      order_.term_offsets(conv_, channels.size(), strides.channel, strides.spatial, dilations);
+  if (!positions.evenly_spaced() || !terms.evenly_spaced()) return {};
   const double values = 1.0 * conv_.batch * conv_.groups * conv_.in_channels * conv_.input_cells();
   std::vector<Index> unused;
   return Operand{nullptr, conv_.dtype, positions.offsets(unused), terms.offsets(unused),
@@ -148,16 +154,17 @@ template <class Real>
 Operand Unfolding<Real>::describe(const Block& block, Range channels, Tables& tables) const {
   if (const auto operand = in_place(block, channels)) return *operand;
   const Index apart = pitch(block, channels.size()), cell = planar_ ? 1 : apart;
-  Digits positions;
+  NestedOffsets positions;
   Index taps[kAxes];
   for (int a = kAxes - 1; a >= 0; --a) {
-    positions.then(block.outputs[a], block.input.stride(a) * cell, block.jumps[a]);
+    positions.add_loop(block.outputs[a], block.input.stride(a) * cell, block.jumps[a]);
     const Axis& axis = conv_.axes[a];
     taps[a] = block.tap_cells(a) * cell * (axis.output == 1 ? 1 : axis.dilation);
   }
-  positions.then(block.input.batch.size(), block.input.cell(1, 0, 0, 0) * cell);
-  return {nullptr, kRealType<Real>, positions.offsets(tables.positions),
-          order_.digits(conv_, channels.size(), planar_ ? apart : 1, taps).offsets(tables.terms)};
+  positions.add_loop(block.input.batch.size(), block.input.cell(1, 0, 0, 0) * cell);
+  return {
+      nullptr, kRealType<Real>, positions.offsets(tables.positions),
+      order_.term_offsets(conv_, channels.size(), planar_ ? apart : 1, taps).offsets(tables.terms)};
 }
 
 template <class Real>
@@ -186,8 +193,8 @@ void Unfolding<Real>::anticipate(Lookahead& lookahead, const Buffers& buffers, c
     count = std::min(count, depth);
     return operand->anticipate(lookahead);
   }
-  // More would push out what is being worked on.
-  const double fit = 0.3 * core_cache_bytes(conv_.caches) / sizeof(Real) / block.input.cells();
+  const double fit =
+      kPrefetchedCacheShare * core_cache_bytes(conv_.caches) / sizeof(Real) / block.input.cells();
   channels.end = channels.begin + static_cast<Index>(std::clamp<double>(fit, 1, channels.size()));
   Region::input(conv_, block, Zeros::none).anticipate(lookahead, buffers[tensor_], channels);
 }

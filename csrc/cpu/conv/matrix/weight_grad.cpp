@@ -19,20 +19,20 @@ class MatrixWeightGrad : public Driver<Real> {
   MatrixWeightGrad(const Conv& problem, const Settings& settings, const MatrixSchedule& schedule)
       : Base(problem, settings),
         schedule_(schedule),
-        windows_(conv, kInput, schedule.order, schedule.form.dots),
-        grads_(reading_output(conv), kOutput, {true, 1}, schedule.form.dots) {
+        windows_(conv, kInput, schedule.order, schedule.form.inner_products),
+        grads_(output_grad_as_input(conv), kOutput, {true, 1}, schedule.form.inner_products) {
     schedule.in_place ? choose_rows() : choose_parts();
     const Index parts = conv.groups * ins_.count * outs_.count;
     const Range ins = ins_[0], outs = outs_[0];
     const double share =
         schedule.in_place ? HUGE_VAL : std::max(this->share_of_outputs(parts), 256.0);
     blocking = Blocking(
-        spanning(conv),
+        as_undilated(conv),
         {.inputs = std::min(schedule.in_place ? HUGE_VAL : this->cache_room(0.6, ins.size()),
                             staged_cells<Real>(ins.size())),
          .outputs = std::min({staged_cells<Real>(2 * outs.size()), share, 2048.0}),
          .run_overhead = 2 * run_overhead(conv),
-         .row_multiple = schedule.form.dots ? kernels.lanes : 1});
+         .row_multiple = schedule.form.inner_products ? kernels.lanes : 1});
     const Block block = blocking.block(0);
     windows_.reserve(workspace, block, ins.size());
     grads_.reserve(workspace, pointwise_block(block.output), outs.size());
@@ -103,7 +103,7 @@ class MatrixWeightGrad : public Driver<Real> {
   // The squarer a part, the fewer times each tensor is made ready.
   void choose_parts() {
     const double values = 1.0 * conv.out_channels * conv.in_channels * conv.taps();
-    const double sums = std::min(near_room<Real>(conv, 0.5), values / schedule_.splits);
+    const double sums = std::min(level2_room<Real>(conv, 0.5), values / schedule_.splits);
     const double terms = conv.in_channels * conv.taps();
     // With taps outermost, each tap's inputs are stored on their own, so there must be enough.
     const double fewest = schedule_.order.taps_outer ? std::min<Index>(conv.in_channels, 32) : 1;
