@@ -11,7 +11,7 @@ SHELL := bash
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-CLANG_FORMAT := find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format
+CLANG_FORMAT := find benchmarks csrc dilconv examples tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format
 
 .PHONY: run test gpu-check test-slow test-newest test-models test-wheel test-clang wheel bench lint format build clean
 .SECONDARY:

@@ -26,6 +26,10 @@ DEVICE_FLAGS = [
 ]
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 MAIN_LIBRARY = "libdilconv"
+C_LIBRARY = f"{MAIN_LIBRARY}_runtime"
+C_EXPORTS = "csrc/library/exports.map"
+# What needs no torch. The main library and the C library link the same objects.
+ENGINE_FOLDERS = ("core", "cpu", "engine")
 CUDA_BACKEND = "csrc/torch/cuda_library.cpp"
 IS_MACOS = sys.platform == "darwin"
 # Lets a library find the others in its own folder.
@@ -49,15 +53,27 @@ def host_library(name: str, sources: list[str], *flags: str) -> Extension:
     return library
 
 
+def engine_sources() -> list[str]:
+    return [path for folder in ENGINE_FOLDERS for path in find(folder, "*.cpp")]
+
+
 def cpu_libraries() -> list[Extension]:
-    """The ops, which need no Python, and the Python module over them."""
+    """The ops, which need no Python; the Python module over them; and the library of dilconv.h."""
     bindings = find("torch", "*_bindings.cpp")
     executor = [path for path in find("torch", "*.cpp") if path not in (*bindings, CUDA_BACKEND)]
-    sources = [*find("core", "*.cpp"), *find("cpu", "*.cpp"), *find("engine", "*.cpp"), *executor]
+    c_library = Extension(
+        f"dilconv.{C_LIBRARY}",
+        find("library", "*.cpp"),
+        include_dirs=[str(SOURCES.resolve())],
+        extra_compile_args=HOST_FLAGS,
+        depends=[*find(".", "*.h"), *engine_sources(), C_EXPORTS, "dilconv/include/dilconv.h"],
+        language="c++",
+    )
     return [
         # Its symbols are visible to the other two libraries, yet its own calls stay direct.
-        host_library(MAIN_LIBRARY, sources, "-fno-semantic-interposition"),
+        host_library(MAIN_LIBRARY, [*engine_sources(), *executor], "-fno-semantic-interposition"),
         host_library("_native", bindings, "-fvisibility=hidden"),
+        c_library,
     ]
 
 
@@ -66,6 +82,13 @@ def naming_flags(file_name: str) -> list[str]:
     if IS_MACOS:
         return [f"-Wl,-install_name,@rpath/{file_name}"]
     return ["-Wl,-Bsymbolic", f"-Wl,-soname,{file_name}"]
+
+
+def c_exports_only() -> list[str]:
+    """Link flags that keep the functions of dilconv.h and what they call, and hide all but them."""
+    if IS_MACOS:
+        return ["-Wl,-exported_symbol,_dilconv_*", "-Wl,-dead_strip", "-Wl,-x"]
+    return [f"-Wl,--version-script={C_EXPORTS}", "-Wl,--gc-sections", "-s", "-pthread"]
 
 
 def require_same_cuda_as_installed_torch() -> None:
@@ -159,6 +182,10 @@ class Build(cpp_extension.BuildExtension):
         main = self.get_ext_fullpath(f"dilconv.{MAIN_LIBRARY}")
         if extension.name.endswith(MAIN_LIBRARY):
             extension.extra_link_args = naming_flags(Path(main).name)
+        elif extension.name.endswith(C_LIBRARY):
+            folder = str(Path(self.build_temp, f"dilconv.{MAIN_LIBRARY}"))
+            extension.extra_objects = self.compiler.object_filenames(engine_sources(), 0, folder)
+            extension.extra_link_args = [*naming_flags(f"{C_LIBRARY}.so"), *c_exports_only()]
         else:
             extension.extra_objects = [main]
             extension.extra_link_args = [SEARCH_OWN_FOLDER]

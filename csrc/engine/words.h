@@ -54,7 +54,7 @@ class Words {
   }
 
   [[noreturn]] static void damaged(const std::string& why) {
-    refuse("the program is damaged: ", why);
+    refuse("the file is damaged: ", why);
   }
 
  private:

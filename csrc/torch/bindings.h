@@ -13,6 +13,7 @@ namespace py = pybind11;
 void bind_validation(py::module_& module);
 void bind_host(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_file(py::module_& module);
 void bind_stream(py::module_& module);
 
 }  // namespace dilconv::bindings

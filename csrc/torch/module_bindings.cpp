@@ -124,6 +124,7 @@ PYBIND11_MODULE(_native, module) {
   bind_validation(module);
   bind_host(module);
   bind_engine(module);
+  bind_file(module);
   bind_stream(module);
 }
 

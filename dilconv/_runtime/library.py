@@ -10,6 +10,7 @@ import dilconv._native as native
 
 _FOLDER = Path(native.__file__).parent
 CUDA_LIBRARY = _FOLDER / "libdilconv_cuda.so"
+C_LIBRARY = _FOLDER / "libdilconv_runtime.so"
 # Whatever keeps memory between calls in Python, and has a `release_memory` method.
 memory_holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
