@@ -1,9 +1,9 @@
 """Fast dilated convolution and window reduction for PyTorch."""
 
 from dilconv import functional, nn, tf
-from dilconv._compile.fuse import fuse
 from dilconv._convert import pickles as _pickles
 from dilconv._convert.conversion import convert, revert
+from dilconv._convert.fuse import fuse
 from dilconv._ops.descriptor import ConvolutionDescriptor
 from dilconv._runtime.explain import Report, explain
 from dilconv._runtime.library import library_paths, release_memory

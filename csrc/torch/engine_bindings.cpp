@@ -59,6 +59,7 @@ std::vector<double> run(const Model& model, const Schedule& schedule, const Addr
 void bind_engine(py::module_& module) {
   module.attr("FUNCTIONS") = Names(std::begin(kFunctionNames), std::end(kFunctionNames));
   module.attr("STEPS") = Names(std::begin(kStepNames), std::end(kStepNames));
+  module.attr("MOST_RANK") = kMostRank;
   module.attr("DTYPES") = kDTypeNames;
   module.attr("SHARED_PACKING_BYTES") = kSharedPackingBytes;
   py::class_<PackedWeights, std::shared_ptr<PackedWeights>>(module, "PackedWeights",

@@ -1,56 +1,22 @@
-"""`torch.compile(backend="dilconv")`: our passes on the ATen graph, then Inductor on the rest.
+"""`torch.compile(backend="dilconv")`, and the backend of `fuse(model)`.
 
-Dynamo loads this module through an entry point; `import dilconv` does not. The passes run on the
-graph that AOTAutograd traces, which for training holds both directions.
+Dynamo loads this module through an entry point; `import dilconv` does not. Inference in float32 on
+the CPU runs on the engine. For the rest, Inductor generates the code around our ops.
 """
 
-import functools
+import collections
+import os
+import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch import config as autograd_config
-from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.decomposition import select_decomp_table
 
-from dilconv import _passes as passes
-from dilconv._compile.inductor import freezing, lowering, recycling, respelling
-from dilconv._passes import pools
+from dilconv._compile import inference, weights
+from dilconv._runtime import planning, private
 
-
-class _Pass(CustomGraphPass):
-    """One of ours, after any that the user set. Inductor's caches are keyed by its `uuid`."""
-
-    def __init__(self, ours: Callable[[fx.Graph], None], theirs: Any) -> None:
-        self._ours = ours
-        self._theirs = list(theirs) if isinstance(theirs, Sequence) else [theirs] if theirs else []
-
-    def __call__(self, graph: fx.Graph) -> None:
-        for run in (*self._theirs, self._ours):
-            run(graph)
-
-    def uuid(self) -> Any:
-        theirs = [getattr(each, "uuid", lambda: None)() for each in self._theirs]
-        return None if None in theirs else (_source_hash(), *theirs)
-
-
-@functools.cache
-def _source_hash() -> bytes:
-    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.rglob("*.py")))))
-
-
-def decompositions() -> dict[Any, Any]:
-    """Inductor's, less those that would take apart a convolution's gradient or a pool."""
-
-    def is_taken(op: Any) -> bool:
-        name = getattr(op, "overloadpacket", op).__name__
-        return name == "convolution_backward" or bool(pools.NAME.fullmatch(name))
-
-    return {op: rule for op, rule in select_decomp_table().items() if not is_taken(op)}
+_KERNEL_WORDS = re.compile(r"conv(?!ert)|pool")
 
 
 def _needs_gradients(module: fx.GraphModule) -> bool:
@@ -68,6 +34,52 @@ def _refuse_gradients(*_: object) -> None:
     )
 
 
+def _skip_bounded_deques() -> None:
+    """Before torch 2.14 Dynamo lets them grow, so a function that uses one has to run as Python."""
+    for value in private.traced_objects() if torch.__version__ < "2.14" else ():
+        if isinstance(value, collections.deque) and value.maxlen is not None:
+            raise private.SkipFrame("it uses a deque with a maxlen")
+
+
+def _is_tagged(input: Any) -> bool:
+    """Whether it is of a subclass that only overrides torch's functions, as Dynamo has traced."""
+    is_subclass = isinstance(input, Tensor) and type(input) not in (Tensor, torch.nn.Parameter)
+    return is_subclass and type(input).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _finished(compiled: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+    """It reports the graph break that ends it, and shows the kernels no subclass."""
+    tagged = [position for position, input in enumerate(examples) if _is_tagged(input)]
+    cause, end = getattr(module, "compile_subgraph_reason", None), None
+    if cause and cause.graph_break:
+        places = [f"{os.path.basename(each.filename)}:{each.lineno}" for each in cause.user_stack]
+        reason = cause.reason.strip().partition("\n")[0]
+        end = planning.Choice("graph break", "".join(places[-1:]), "torch", reason=reason)
+
+    def run(*args: Any) -> Any:
+        inputs = list(args)
+        for position in tagged:
+            with private.plain_tensors():
+                inputs[position] = inputs[position].as_subclass(Tensor)
+        results = compiled(*inputs)
+        if end and planning.recordings:
+            planning.record(end)
+        return results
+
+    return run if tagged or end else compiled
+
+
+def for_fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """It never generates code. A graph that needs gradients runs on the converted layers."""
+    _skip_bounded_deques()
+    if _needs_gradients(module):
+        return module.forward
+    stored = weights.find_stored(module, example_inputs)
+    return _finished(
+        inference.compile_inference(module, example_inputs, stored), module, example_inputs
+    )
+
+
 def backend(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -75,34 +87,26 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`options["freeze"]` makes the weights constants. The rest, and `mode`, are Inductor's."""
+    """`options["freeze"]` packs the weights once. The rest, and `mode`, are Inductor's."""
     options = dict(options or {})
     freeze = options.pop("freeze", False)
     if freeze not in (True, False):
         raise TypeError(f"the option 'freeze' must be True or False, got {freeze!r}")
+    settings = private.inductor_wrapper(mode, options, None).config if mode or options else {}
     trains = _needs_gradients(module)
     if freeze and trains:
         return _refuse_gradients
-
-    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
-    for hook, ours in (
-        ("joint_custom_pre_pass", functools.partial(passes.rewrite, compiled=True)),
-        ("post_grad_custom_post_pass", lowering.write_into_concatenations),
-    ):
-        settings[hook] = _Pass(ours, settings.get(hook, getattr(inductor_config, hook)))
-    respelling.respell(module)
-    known = {f"{f.__module__}.{f.__name__}": _source_hash().hex() for f in respelling.FUNCTIONS}
-    cacheable = "unsafe_marked_cacheable_functions"  # safe, since their source is in the key
-    settings[cacheable] = known | settings.get(cacheable, getattr(inductor_config, cacheable))
-    compile: Any = functools.partial(
-        compile_fx, config_patches=settings, decompositions=decompositions()
+    _skip_bounded_deques()
+    stored = weights.find_stored(module, example_inputs) if freeze else {}
+    is_ours = freeze or any(
+        _KERNEL_WORDS.search(str(node.target))
+        for node in module.graph.nodes
+        if node.op.startswith("call")
     )
-    if freeze:
-        settings["freezing"] = False  # Inductor's own, which would do the same job first
-        inner = functools.partial(freezing.compile_frozen, freezing.find_weights(module))
-        # That cache knows nothing of `inner`, and would mix frozen graphs up with live ones.
-        with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-            compiled = compile(module, example_inputs, inner_compile=inner)
+    if is_ours and not trains and inference.suits_engine(module):
+        compiled = inference.compile_inference(module, example_inputs, stored)
     else:
-        compiled = compile(module, example_inputs)
-    return compiled if trains else recycling.Recycler(compiled)
+        from dilconv._compile.inductor import compile_with_inductor  # which takes seconds
+
+        compiled = compile_with_inductor(module, example_inputs, settings, stored)
+    return _finished(compiled, module, example_inputs)

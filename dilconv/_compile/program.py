@@ -1,34 +1,138 @@
-"""The frozen rewrite of an exported program."""
+"""Exported programs: their frozen rewrite, and their lowering to one native program."""
 
 import copy
-import secrets
+import operator
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 
 from dilconv import _passes as passes
-from dilconv._passes import constants, edges, nodes, norms
+from dilconv._engine import lowering, sizes, words
+from dilconv._engine.steps import UnsupportedError, require
+from dilconv._passes import constants, edges, nodes, spellings
 from dilconv._passes.nodes import aten
+from dilconv._runtime import private
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # Exported graphs keep these composite ops whole, and the passes read what they consist of.
-_COMPOSITES = (
+_COMPOSITES = {
     *(f"{op}{rank}d" for op in ("conv", "conv_transpose") for rank in (1, 2, 3)),
     *(f"{op}{rank}d" for op in ("max_pool", "adaptive_avg_pool") for rank in (1, 2, 3)),
-    *("max_pool1d_with_indices", "avg_pool1d", "_convolution_mode", "pad", "batch_norm"),
-)
+    *("max_pool1d_with_indices", "avg_pool1d", "_convolution_mode", "batch_norm", "prelu"),
+    *("var", "std", "var_mean"),
+}
 
 
-def _decompositions() -> dict[Any, Any]:
+def _traced(program: ExportedProgram, runner: passes.Runner) -> ExportedProgram:
+    """A functional copy, after the passes."""
     defaults = torch.export.default_decompositions()
-    packets = [getattr(aten, name) for name in _COMPOSITES]
-    overloads = [getattr(packet, name) for packet in packets for name in packet.overloads()]
-    table = {op: defaults[op] for op in overloads if op in defaults}
-    table[aten._native_batch_norm_legit_no_training.default] = norms.stored_batch_norm
-    return table
+    table = {
+        op: defaults[op]
+        for op in private.composite_ops()
+        if op in defaults and op not in spellings.WHOLE
+        if runner == "engine" or op.overloadpacket.__name__ in _COMPOSITES
+    }
+    program = program.run_decompositions(table | spellings.COMPOSITES | spellings.DECOMPOSITIONS)
+    for part in program.graph_module.modules():
+        if isinstance(part, fx.GraphModule):  # the branches and bodies of control flow too
+            passes.rewrite(part.graph, runner)
+            part.recompile()
+    return program
+
+
+def _freeze(
+    program: ExportedProgram, specs: dict[fx.Node, Any], *, greedy: bool
+) -> dict[fx.Node, Tensor]:
+    """Takes the weights out of the graph and of `specs`. Returns the constants in their place."""
+    stored = {**program.state_dict, **program.constants}
+    changing = set() if greedy else constants.changing_inputs(program.graph)
+    updated = {spec.target for spec in program.graph_signature.output_specs}
+    weights = [
+        node
+        for node, spec in specs.items()
+        if spec.kind in _STORED and spec.target not in updated and node not in changing
+        if constants.can_hold(node) and (greedy or constants.is_dense(node))
+    ]
+    folded = constants.split_constants(program.graph, weights, greedy=greedy)
+    tensors: Any = [stored[specs.pop(node).target] for node in weights]
+    return {node: folded.compute(i, tensors) for i, node in enumerate(folded.placeholders)}
+
+
+def _specs(program: ExportedProgram, signature: ExportGraphSignature) -> dict[fx.Node, Any]:
+    return dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+
+
+def _conditions(program: ExportedProgram, symbols: set[Any]) -> list[Any]:
+    """What export assumed of the inputs' sizes. It also assumes that none is 0 or 1, idly."""
+    found = []
+    for size, bounds in program.range_constraints.items():
+        found += [size >= bounds.lower] if bounds.lower > 2 else []
+        found += (
+            [size <= bounds.upper]
+            if isinstance(bounds.upper, sympy.Integer) and bounds.upper < 1 << 40
+            else []
+        )
+    for node in program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        found += (
+            [nodes.value(node.args[0]).node.expr]
+            if isinstance(nodes.value(node.args[0]), torch.SymBool)
+            else []
+        )
+    shape_env = nodes.shape_env(program.graph)
+    for guard in shape_env.guards if shape_env else ():
+        condition = shape_env.simplify(guard.expr)
+        is_idle = (
+            isinstance(condition, sympy.Ne)
+            and condition.rhs in (0, 1)
+            and "Mod" not in str(condition)
+        )
+        found += (
+            []
+            if is_idle or not (condition.is_Relational or condition == sympy.true)
+            else [condition]
+        )
+    return [
+        condition for condition in found if getattr(condition, "free_symbols", set()) <= symbols
+    ]
+
+
+def lower_program(program: ExportedProgram) -> tuple[bytes, list[Tensor]]:
+    """The words and constants of a native program, whose results are contiguous."""
+    program = _traced(program, "engine")
+    for spec in program.graph_signature.output_specs:
+        if spec.kind != OutputKind.USER_OUTPUT:
+            raise ValueError(
+                f"the model writes to {spec.target!r}, and a saved one cannot keep state"
+            )
+    specs = _specs(program, program.graph_signature)
+    values = _freeze(program, specs, greedy=True)
+    steps, node = lowering.Lowering(values), program.graph.output_node()
+    try:
+        inputs = [(n.name, steps.input(n)) for n in specs if isinstance(nodes.value(n), Tensor)]
+        for node in program.graph.nodes:
+            is_check = nodes.name(node).startswith(("_assert", "sym_constrain"))
+            is_op = node.op == "call_function" and node.target is not operator.getitem
+            if is_op and not is_check and not lowering.is_free(node):
+                steps.add(node)
+        outputs = []
+        for number, result in enumerate(node.args[0]):  # type: ignore[arg-type]
+            require(isinstance(nodes.value(result), Tensor), "a result is not a tensor")
+            order = list(range(nodes.value(result).dim()))
+            outputs.append(steps.output(result, f"output{number}", order))  # type: ignore[arg-type]
+        symbols = {sizes.linear_symbol(size) for _, input in inputs for size in input.shape}
+        needed = [
+            size for each in _conditions(program, symbols) for size in sizes.requirements(each)
+        ]
+        written = words.write(inputs, outputs, needed)
+    except UnsupportedError as reason:
+        layer = lowering.layer_of(node)
+        place = f"layer {layer!r}" if layer else "the model's forward"
+        raise ValueError(f"{node.target} in {place} cannot be saved: {reason}") from None
+    return written.words, [values.get(each.source, each.source) for each in written.constants]
 
 
 def fuse_program(program: ExportedProgram) -> ExportedProgram:
@@ -37,31 +141,15 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
     Its graph is functional. What it stores is its own: the folded constants as buffers named
     `frozen_*`, and under their old names the tensors that it updates or returns.
     """
-    program = program.run_decompositions(_decompositions())
-    module = program.graph_module
-    graph = module.graph
+    program = _traced(program, "torch")
+    module, graph = program.graph_module, program.graph
     signature = copy.deepcopy(program.graph_signature)
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):  # the branches and bodies of control flow too
-            passes.rewrite(part.graph, compiled=False)
-            part.recompile()
-
-    stored = {**program.state_dict, **program.constants}
-    specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-    changing = constants.changing_inputs(graph)
-    updated = {spec.target for spec in signature.output_specs}
-    weights = [
-        node
-        for node, spec in specs.items()
-        if spec.kind in _STORED and spec.target not in updated and node not in changing
-        if constants.can_hold(node) and constants.is_dense(node)
-    ]
-    folded = constants.split_constants(graph, weights, token=secrets.randbits(62) | 1)
-    values = folded.compute([stored[specs.pop(node).target] for node in weights])  # type: ignore[index,misc]
-
+    stored, specs = {**program.state_dict, **program.constants}, _specs(program, signature)
+    values = _freeze(program, specs, greedy=False)
+    constants.share_packing_bytes(graph)
     _detach_inputs(graph)
 
-    state = {node.name: tensor for node, tensor in zip(folded.placeholders, values, strict=True)}
+    state = {node.name: tensor for node, tensor in values.items()}
     others: dict[str, Any] = {}
     for spec in specs.values():
         if spec.target in stored:
@@ -69,7 +157,7 @@ def fuse_program(program: ExportedProgram) -> ExportedProgram:
             home[spec.target] = _detached(stored[spec.target])
     added = [
         InputSpec(InputKind.BUFFER, TensorArgument(node.name), node.name, persistent=True)
-        for node in folded.placeholders
+        for node in values
     ]
     for spec, result in zip(signature.output_specs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
         if isinstance(result, fx.Node):

@@ -174,8 +174,9 @@ def revert(model: Model) -> Model:
     """
     check_model(model)
     for name, layer in model.named_modules():
-        if type(vars(layer).get("forward")).__module__.startswith("dilconv."):
-            del layer.forward  # a shortcut that `fuse` added
+        if type(vars(layer).get("forward")).__module__.startswith("dilconv."):  # from `fuse`
+            own = getattr(vars(layer).pop("forward"), "_own", None)
+            vars(layer).update({"forward": own} if own else {})
         if is_converted(layer) or isinstance(layer, FUSED_LAYERS):
             try:
                 _revert_layer(layer)

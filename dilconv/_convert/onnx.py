@@ -1,5 +1,6 @@
 """Each op in torch ops that torch's ONNX exporters turn into standard operators."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dilconv._ops import dispatch
-from dilconv._ops.conv import activations
+from dilconv._ops.conv import activations, ops
 from dilconv._ops.descriptor import resolve_pads
 from dilconv._ops.layout import per_channel
 from dilconv._ops.window.geometry import pool_axes
+from dilconv._runtime import private
 
 Sizes = Sequence[int]
 
@@ -73,6 +75,45 @@ def _conv_bias_activation(
     return activations.apply(activation, total, negative_slope), total
 
 
+def _conv_chain(*args: Any) -> Tensor:
+    given = dict(
+        zip((argument.name for argument in ops.conv_chain._schema.arguments), args, strict=False)
+    )
+    input, side = given["input"], given["side_input"]
+    scale, shift, centre, slopes, gains = (
+        v
+        if (v := given.get(f"input_{name}")) is None
+        else v.reshape(*v.shape, *[1] * (input.dim() - 2))
+        for name in ("scale", "shift", "centre", "slopes", "gains")
+    )
+    result = input if centre is None else input - centre
+    result = result if scale is None else result * scale + shift
+    slopes = given["input_slope"] if slopes is None else slopes
+    result = activations.apply(given["input_activation"], result, slopes, gains).to(input.dtype)
+    geometry = [given[name] for name in ("stride", "padding", "dilation", "groups", "padding_rule")]
+    if given["transposed"]:
+        result = _conv_transpose(result, given["weight"], None, *geometry, given["output_padding"])
+    else:
+        result = _conv(result, given["weight"], None, *geometry)
+    for name, combine in (("conv_scale", torch.mul), ("bias", torch.add)):
+        result = (
+            result
+            if given[name] is None
+            else combine(result, per_channel(given[name], input.dim()))
+        )
+    if side is not None and not given["side_after_activation"]:
+        result, side = result + side, None
+    slope = given["negative_slope"] if given.get("slope") is None else given["slope"]
+    result = activations.apply(given["activation"], result, slope)
+    return (result if side is None else result + side).to(input.dtype)
+
+
+def _moments(input: Tensor, groups: int, per_sample: bool) -> Tensor:
+    grouped, axes = input.reshape(input.shape[0], groups, -1), [2] if per_sample else [0, 2]
+    mean = grouped.mean(axes, keepdim=True)
+    return torch.stack([mean, (grouped - mean).square().mean(axes, keepdim=True)]).squeeze(-1)
+
+
 def torch_pools_it(kernel: Sizes, padding: Sizes) -> bool:
     """Torch's pools refuse padding of over half the kernel."""
     return all(2 * pad <= taps for taps, pad in zip(kernel, padding, strict=True))
@@ -131,6 +172,8 @@ _LOWERINGS: dict[str, Callable[..., Any]] = {
     "dilconv::conv": _conv,
     "dilconv::conv_transpose": _conv_transpose,
     "dilconv::conv_bias_activation": _conv_bias_activation,
+    "dilconv::conv_chain": _conv_chain,
+    "dilconv::moments": _moments,
     "dilconv::max_pool": _max_pool,
     "dilconv::max_pool_with_indices": lambda *args: _max_pool(*args, indices=True),
     "dilconv::avg_pool": _avg_pool,
@@ -144,3 +187,15 @@ def lower(op: torch._ops.OpOverload, *args: Any) -> Any:
 
 
 dispatch.register_onnx(lower)
+
+
+def _lower_while_traced(op: Any, *args: Any) -> Any:
+    """These ops have no derivatives, which is where the others are lowered."""
+    if torch.onnx.is_in_onnx_export():
+        return lower(op, *args)
+    with private.below_autograd():
+        return op(*args)
+
+
+for _op in (ops.conv_chain, ops.moments):
+    _op.py_impl(torch.DispatchKey.Autograd)(functools.partial(_lower_while_traced, _op))

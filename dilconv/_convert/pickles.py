@@ -1,34 +1,25 @@
-"""The addresses that pickles name, and the classes that only those of release 0.1.0 need.
+"""The addresses that stored pickles name, and the classes that only those need.
 
 `ADDRESSES` is a promise: an entry may point somewhere new, but never goes away.
 """
 
+import collections
+import operator
 import sys
 import types
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from dilconv._compile.fuse import fuse
-from dilconv._compile.fusion.layers import FusedResidual
-from dilconv._compile.fusion.values import Tracer
-from dilconv._convert import conversion
+from dilconv import functional
+from dilconv._convert import conversion, folded_weights
+from dilconv._convert.fuse import Captured, fuse
 from dilconv._ops.arguments import ArgumentError
+from dilconv._ops.conv import activations
 from dilconv._runtime.explain import Report, Row, explain
 from dilconv._runtime.options import Options
-
-
-class State(NamedTuple):
-    """Part of a pickled `dilconv.options`."""
-
-    algorithm: str | None
-    winograd: bool
-    vendor: bool
-    autotune: bool | None
-    isa: str
-    variant: str | None
-    dot_products: bool
 
 
 class Shortcut:
@@ -60,21 +51,108 @@ class PartlyFused(torch.nn.Module):
             return getattr(self.fused_model, name)
 
 
-ADDRESSES: dict[str, list[Any]] = {
-    "dilconv._arguments": [ArgumentError],
-    "dilconv._convert": [conversion._blank_converted, conversion.convert, conversion.revert],
-    "dilconv._explain": [Report, Row, explain],
-    "dilconv._fuse": [PartlyFused, Shortcut, fuse],
-    "dilconv._fuse_graph": [FusedResidual],
-    "dilconv._options": [Options, State],
-    "dilconv._tracing": [Tracer],
+class FusedResidual(torch.nn.Module):
+    """`activation(conv(input) + side)`, where the fused layer `conv` names the activation."""
+
+    conv: Any
+    sum = "conv + side"
+
+    def forward(self, input: Tensor, side: Any) -> Tensor:
+        conv = self.conv
+        input, padding = conv._padded(input, conv.weight)
+        operands = conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups
+        result = functional.conv_bias_activation(
+            input, *operands, activation=None, conv_scale=conv.conv_scale
+        )
+        add = operator.iadd if self.sum == "conv += side" else operator.add
+        total = side + result if self.sum == "side + conv" else add(result, side)
+        return activations.apply(activations.parse(conv.activation), total, conv.negative_slope)
+
+
+def keep_keys(*_: Any) -> None:
+    """Takes the place of the hooks with which `state_dict` wrote folded weights."""
+
+
+def drop_plain_keys(_: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A residual layer's weights were saved under a second pair of keys too."""
+    for name in ("weight", "bias"):
+        state.pop(f"{prefix}plain.{name}", None)
+
+
+class FoldedKeys:
+    """Pickles hold its two methods as hooks."""
+
+    save, load = staticmethod(keep_keys), staticmethod(folded_weights.unfold)
+
+
+class Tracer(fx.Tracer):
+    """Torch unpickles a graph module by tracing its stored code with the tracer that it names."""
+
+    proxy_buffer_attributes = True
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _WritableProxy(node, self)
+
+    def create_arg(self, a: Any) -> Any:
+        if type(a) is collections.OrderedDict:
+            return self.create_node("call_function", type(a), (self.create_arg([*a.items()]),), {})
+        return super().create_arg(a)
+
+
+class _WritableProxy(fx.Proxy):
+    """Torch's own takes `a += b` for `a = a + b`, and refuses `a[i] = b`."""
+
+
+def _recorder(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: args[0].tracer.create_proxy("call_function", function, args, {})
+
+
+for _name in (
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "imatmul",
+    "iand",
+    "ior",
+    "ixor",
+    "ilshift",
+    "irshift",
+    "setitem",
+):
+    setattr(_WritableProxy, f"__{_name}__", _recorder(getattr(operator, _name)))
+
+
+def _fields(name: str, count: int) -> type:
+    return collections.namedtuple(name, [f"field{i}" for i in range(count)])
+
+
+def _named(*members: Any) -> dict[str, Any]:
+    return {member.__name__: member for member in members}
+
+
+ADDRESSES: dict[str, dict[str, Any]] = {
+    "dilconv._arguments": _named(ArgumentError),
+    "dilconv._convert": _named(conversion._blank_converted, conversion.convert, conversion.revert),
+    "dilconv._explain": _named(Report, Row, explain),
+    "dilconv._fuse": _named(PartlyFused, Shortcut, fuse),
+    "dilconv._fuse_graph": _named(FusedResidual),
+    "dilconv._options": _named(Options, _fields("State", 7)),
+    "dilconv._tracing": _named(Tracer),
+    "dilconv._rewrite": {},
+    "dilconv._rewrite.fusion.keys": _named(FoldedKeys, _fields("Source", 3)),
+    "dilconv._rewrite.fusion.layers": {
+        "_add_placeholders": keep_keys,
+        "_drop_placeholders": drop_plain_keys,
+    },
+    "dilconv._rewrite.fusion.shortcut": {"Shortcut": Captured},
 }
 
 
 def publish() -> None:
-    """Makes each address importable, and has new pickles use it too."""
+    """Makes each address importable."""
     for address, members in ADDRESSES.items():
-        module = sys.modules[address] = types.ModuleType(address)
-        for member in members:
-            setattr(module, member.__name__, member)
-            member.__module__ = address
+        vars(sys.modules.setdefault(address, types.ModuleType(address))).update(members)

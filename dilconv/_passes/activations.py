@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from dilconv._ops.conv.activations import FUNCTIONS, PUBLIC
 from dilconv._passes import nodes
-from dilconv._passes.affine import accumulator
+from dilconv._passes.affine import Step, accumulator, is_per_channel
 
 _MOST_NODES = 12  # in one spelling, casts included
 
@@ -72,6 +73,15 @@ def _elu(x: Formula, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Fo
     return _where(_call(">", x, 0), x, _call("expm1", x * input_scale) * alpha) * scale
 
 
+def _softplus(x: Formula, beta: Any = 1, threshold: Any = 20) -> Formula:
+    return _call("softplus", x, beta, threshold)
+
+
+def _power(x: Formula, exponent: Formula) -> Formula:
+    powers = {str(_formula(2)): x * x, str(_formula(3)): x * x * x}
+    return powers[str(exponent)]
+
+
 _OPS: dict[str, Callable[..., Formula]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a + b * -1,
@@ -98,10 +108,17 @@ _OPS: dict[str, Callable[..., Formula]] = {
     "hardswish": lambda x: x * _hardsigmoid(x),
     "sigmoid": _sigmoid,
     "tanh": lambda x: _call("tanh", x),
+    "gelu_tanh": lambda x: (
+        x * 0.5 * (_call("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    ),
+    "softplus": _softplus,
+    "mish": lambda x: x * _call("tanh", _softplus(x)),
+    "pow": _power,
 }
 _X = Formula({("x",): 1})
-_FIXED = ("relu", "relu6", "elu", "gelu", "silu", "hardswish", "sigmoid", "tanh")
-_BY_FORM = {str(_OPS[name](_X)): name for name in _FIXED}
+_BY_FORM = {
+    str(_OPS[name](_X)): name for name in FUNCTIONS if name in _OPS and name != "leaky_relu"
+}
 
 
 class Activation(NamedTuple):
@@ -110,13 +127,15 @@ class Activation(NamedTuple):
     source: fx.Node
     result: fx.Node
     interior: set[fx.Node]  # the nodes in between, which nothing else reads
+    slopes: Any = None  # a PReLU's, or Snake's frequencies, for each channel or for all
+    gain: Any = None  # the step that scales Snake's square
 
 
 def _is_spelling(node: fx.Node) -> bool:
     if not isinstance(nodes.value(node), Tensor):
         return False
     if nodes.name(node) == "gelu":
-        return nodes.arguments(node)["approximate"] == "none"
+        return True
     return nodes.is_cast(node) or (nodes.name(node) in _OPS and not node.kwargs)
 
 
@@ -136,7 +155,10 @@ def _form(node: Any, known: dict[fx.Node, Formula], dtypes: tuple) -> Formula:
     if nodes.name(node) != "gt" and nodes.value(node).dtype not in dtypes:
         raise LookupError(node)
     terms = [None if operand is None else _form(operand, known, dtypes) for operand in operands]
-    rule: Any = _OPS.get(nodes.name(node), lambda same: same)
+    name = nodes.name(node)
+    rule: Any = _OPS.get(
+        "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name, lambda same: same
+    )
     if nodes.name(node) in ("add", "sub") and len(terms) != 2:
         raise LookupError(node)
     known[node] = rule(*terms)
@@ -154,8 +176,8 @@ def _between(source: fx.Node, result: fx.Node) -> Activation | None:
     interior = set(known) - {source, result}
     if any(reader not in known for node in interior for reader in node.users):
         return None
-    if str(form) in _BY_FORM:
-        return Activation(_BY_FORM[str(form)], 0.0, source, result, interior)
+    if (name := _BY_FORM.get(str(form))) and (name in PUBLIC or nodes.value(source).is_cpu):
+        return Activation(name, 0.0, source, result, interior)
     slope = form.terms.get(("x",), 0.0)
     if slope not in (0, 1) and str(form) == str(_OPS["leaky_relu"](_X, slope)):
         return Activation("leaky_relu", slope, source, result, interior)
@@ -171,8 +193,43 @@ def _nearby(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]) 
     return sorted(found[1:])
 
 
+def _prelu(result: Any) -> Activation | None:
+    if nodes.name(result) != "_prelu_kernel" or not nodes.alike(result, result.args[0]):
+        return None
+    source, slopes = result.args
+    fits = nodes.value(result).is_cpu and is_per_channel(slopes, nodes.value(result))
+    return Activation("leaky_relu", 0.0, source, result, set(), slopes) if fits else None
+
+
+def _operand_pairs(node: Any, name: str) -> list[tuple[Any, Any]]:
+    is_plain = nodes.name(node) == name and len(node.args) == 2 and not node.kwargs
+    return [node.args, node.args[::-1]][: 1 if name == "div" else 2] if is_plain else []
+
+
+def _snake(result: Any) -> Activation | None:
+    """`x + gain * sin(frequency * x) ** 2`."""
+    for source, term in _operand_pairs(result, "add"):
+        for square, gain in _operand_pairs(term, "mul") + _operand_pairs(term, "div"):
+            sine = nodes.squared(square)
+            if nodes.name(sine) != "sin" or not nodes.alike(source, result):
+                continue
+            interior = {term, square, sine, sine.args[0]}
+            for x, frequency in _operand_pairs(sine.args[0], "mul"):
+                operands = (
+                    isinstance(n, fx.Node) and is_per_channel(n, nodes.value(result))
+                    for n in (frequency, gain)
+                )
+                if x is source and all(operands) and all(len(n.users) == 1 for n in interior):
+                    step = Step(getattr(nodes.aten, nodes.name(term)), gain)
+                    return Activation("snake", 0.0, source, result, interior, frequency, step)
+    return None
+
+
 def after(source: fx.Node) -> Activation | None:
-    """The longest activation that is all that reads `source`."""
+    """The longest activation that is all that reads `source`, and that an epilogue can take."""
+    prelu = _prelu(nodes.sole_reader(source))
+    if prelu and prelu.source is source and nodes.static(nodes.value(prelu.slopes).numel()) == 1:
+        return prelu
     for result in reversed(_nearby(source, lambda node: filter(_is_spelling, node.users))):
         found = _between(source, result)
         if found and set(source.users) <= {result, *found.interior}:
@@ -182,5 +239,9 @@ def after(source: fx.Node) -> Activation | None:
 
 def before(result: fx.Node) -> Activation | None:
     """The longest activation that gives `result`."""
+    if nodes.static(nodes.value(result).shape[1]) is not None and (
+        found := _prelu(result) or _snake(result)
+    ):
+        return found
     sources = _nearby(result, lambda node: node.all_input_nodes if _is_spelling(node) else ())
     return next(filter(None, (_between(source, result) for source in sources)), None)

@@ -1,6 +1,7 @@
 """Recognises a scale and shift per channel, whichever class wrote it, and composes them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,24 +13,33 @@ from dilconv._passes.nodes import aten
 
 class Step(NamedTuple):
     op: Any  # mul, div, add or sub
-    operand: Any  # a number, or a node with one value per channel or one for all
+    operand: Any  # a number, or a node with one value for each channel, and perhaps each sample
+
+    @property
+    def scales(self) -> bool:
+        return self.op in (aten.mul, aten.div)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _is_per_channel(operand: Any, tensor: Tensor) -> bool:
+def is_per_channel(operand: Any, tensor: Tensor, per_sample: bool = False) -> bool:
     if not isinstance(operand, fx.Node):
         return isinstance(operand, int | float)
     values = nodes.value(operand)
     if not isinstance(values, Tensor) or values.device != tensor.device:
         return False
-    channel_axis = values.dim() - tensor.dim() + 1
-    return all(nodes.static(n) == 1 for axis, n in enumerate(values.shape) if axis != channel_axis)
+    first = tensor.dim() - values.dim()
+    free = (0, 1) if per_sample else (1,)
+    return all(
+        nodes.static(n) == 1 for axis, n in enumerate(values.shape, first) if axis not in free
+    )
 
 
-def steps(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> list[Step] | None:
+def steps(
+    node: fx.Node, source: fx.Node, dtype: torch.dtype, *, per_sample: bool = False
+) -> list[Step] | None:
     """What `node` does to `source`, on the way from one tensor of `dtype` to another.
 
     A half type may pass through float32. None if the node is anything but a scale and shift.
@@ -45,7 +55,8 @@ def steps(node: fx.Node, source: fx.Node, dtype: torch.dtype) -> list[Step] | No
         return []
     found = _spelled(node, source)
     fits = found is not None and all(
-        step.operand is not source and _is_per_channel(step.operand, after) for step in found
+        step.operand is not source and is_per_channel(step.operand, after, per_sample)
+        for step in found
     )
     return found if fits else None
 
@@ -80,36 +91,69 @@ def _may_invert(divisor: Any) -> bool:
     return isinstance(divisor, int | float) and abs(math.frexp(divisor)[0]) == 0.5
 
 
-class Affine:
-    """`scale * x + shift` for a tensor like `like`. Each is a node, or None to do nothing."""
+_LARGEST_EPSILON = 0.01
+_KEEP_SIGN = ("sqrt", "clone", "_to_copy", "convert_element_type")
 
-    def __init__(self, build: nodes.Builder, like: Tensor, scale: Any, shift: Any) -> None:
-        self._build, self._like = build, like
-        self.scale, self.shift = (None if v is None else self.vector(v) for v in (scale, shift))
 
-    def vector(self, operand: Any) -> fx.Node:
-        """One value per channel, in the type that the kernels compute in."""
-        build, like = self._build, self._like
-        size, dtype = [nodes.static(like.shape[1])], accumulator(like.dtype)
+def _is_never_zero(operand: Any) -> bool:
+    """A small number that a model adds to a divisor is there to keep it from zero."""
+    if not isinstance(operand, fx.Node):
+        return operand != 0
+    name = nodes.name(operand)
+    if name in _KEEP_SIGN or nodes.is_view(operand):
+        return _is_never_zero(operand.args[0])
+    least = operand.args[1] if len(operand.args) > 1 else None
+    is_small = isinstance(least, float) and 0 < least <= _LARGEST_EPSILON
+    return is_small and name in ("add", "clamp", "clamp_min")
+
+
+def _is_finite(operand: Any, depth: int = 12) -> bool:
+    """If the graph's inputs are, and nothing overflows."""
+    if not isinstance(operand, fx.Node):
+        return not isinstance(operand, float) or math.isfinite(operand)
+    name = nodes.name(operand)
+    divides = name in ("div", "reciprocal", "rsqrt", "log")
+    if name == "pow" and not (isinstance(operand.args[1], int | float) and operand.args[1] >= 0):
+        divides = True
+    if depth == 0 or (divides and not _is_never_zero(operand.args[name == "div"])):
+        return False
+    return all(_is_finite(source, depth - 1) for source in operand.args)
+
+
+def distributes(step: Step) -> bool:
+    """Whether the step may be applied to each term of a sum: two infinities could cancel."""
+    if step.op is aten.div:
+        return _is_never_zero(step.operand)
+    return not step.scales or _is_finite(step.operand)
+
+
+class Vectors:
+    """Builds the operands that the kernels take for a tensor like the node `like`."""
+
+    def __init__(self, build: nodes.Builder, like: fx.Node, operands: Sequence[Any] = ()) -> None:
+        """They have a row for each sample if any of `operands` has."""
+        self._build, self._like = build, nodes.value(like)
+        self._shape = [nodes.static(self._like.shape[1])]
+        if not all(is_per_channel(operand, self._like) for operand in operands):
+            self._shape.insert(0, build.size(like, 0))
+
+    def __call__(self, operand: Any) -> fx.Node:
+        build, like, dtype = self._build, self._like, accumulator(self._like.dtype)
         if not isinstance(operand, fx.Node):
-            return build(aten.full.default, size, operand, dtype=dtype, device=like.device)
-        if nodes.value(operand).dim() != 1:
+            return build(aten.full.default, self._shape, operand, dtype=dtype, device=like.device)
+        if not is_per_channel(operand, like):
+            operand = build(aten.reshape.default, operand, [self._shape[0], -1])
+        elif nodes.value(operand).dim() != 1:
             operand = build(aten.reshape.default, operand, [-1])
-        if [nodes.static(nodes.value(operand).shape[0])] != size:
-            spread = build(aten.expand.default, operand, size)
+        if list(map(nodes.static, nodes.value(operand).shape)) != list(
+            map(nodes.static, self._shape)
+        ):
+            spread = build(aten.expand.default, operand, self._shape)
             operand = build(aten.clone.default, spread, memory_format=torch.contiguous_format)
         return build.cast(operand, dtype)
 
-    def apply(self, step: Step) -> None:
-        operand = self.vector(step.operand)
-
-        def applied(current: Any, neutral: int) -> fx.Node:
-            if current is None and step.op in (aten.mul, aten.add):
-                return operand
-            return self._build(step.op.Tensor, current or self.vector(neutral), operand)
-
-        scales = step.op in (aten.mul, aten.div)
-        if scales:
-            self.scale = applied(self.scale, 1)
-        if self.shift is not None or not scales:
-            self.shift = applied(self.shift, 0)
+    def applied(self, step: Step, current: fx.Node | None) -> fx.Node:
+        """None stands for 1 before a product, and for 0 before a sum."""
+        if current is None and step.op in (aten.mul, aten.add):
+            return self(step.operand)
+        return self._build(step.op.Tensor, current or self(int(step.scales)), self(step.operand))

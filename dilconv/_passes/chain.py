@@ -8,7 +8,7 @@ from torch import fx
 from dilconv._ops.conv import ops
 from dilconv._passes import nodes
 
-OP = ops.conv_chain
+OP, WEIGHT_GRAD = ops.conv_chain, ops.chain_weight_grad
 
 
 @dataclasses.dataclass(kw_only=True)

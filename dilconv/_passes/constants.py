@@ -2,29 +2,50 @@
 
 import operator
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from dilconv._passes import edges, nodes
 from dilconv._passes.chain import Chain, chains
+from dilconv._runtime import private
+from dilconv._runtime.library import native
 
 _SMALL = 1 << 16  # elements: a larger constant is kept only if it is no larger than its sources
 
 
 class Constants(NamedTuple):
-    """`recipe` takes the weights and gives the value of each of `placeholders`."""
+    """Each of `results`, in a graph of its own that takes `weights`, is one of `placeholders`."""
 
     placeholders: list[fx.Node]
-    recipe: fx.GraphModule
+    weights: dict[fx.Node, int]  # with their positions
+    results: list[fx.Node]
 
-    def compute(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors that share no memory with the weights, and hold no subnormal."""
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-            results = self.recipe(*weights)
-            return list(map(_own_copy, results, map(nodes.value, self.placeholders)))
+    def sources(self, number: int) -> set[int]:
+        """The positions of the weights that a constant depends on."""
+        return {self.weights[n] for n in _ancestors(self.results[number]) if n in self.weights}
+
+    def compute(self, number: int, weights: Sequence[Tensor]) -> Tensor:
+        """A tensor that shares no memory with the weights, and holds no subnormal."""
+        known: dict[fx.Node, Any] = {}
+        with torch.inference_mode(False), torch.no_grad(), private.without_autocast():
+            for node in _ancestors(self.results[number]):
+                if node in self.weights:
+                    known[node] = weights[self.weights[node]]
+                else:
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+                    known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            return _own_copy(known[self.results[number]], nodes.value(self.placeholders[number]))
+
+
+def _ancestors(result: fx.Node) -> list[fx.Node]:
+    """With itself, in the graph's order."""
+    found = [result]
+    for node in found:
+        found += [source for source in node.all_input_nodes if source not in found]
+    return sorted(found)
 
 
 def _own_copy(tensor: Tensor, fake: Tensor) -> Tensor:
@@ -38,7 +59,7 @@ def _own_copy(tensor: Tensor, fake: Tensor) -> Tensor:
 
 
 def _tensors(node: fx.Node) -> list[Any]:
-    return pytree.tree_leaves(nodes.value(node))
+    return private.tree_leaves(nodes.value(node))
 
 
 def can_hold(node: fx.Node) -> bool:
@@ -57,11 +78,13 @@ def is_dense(node: fx.Node) -> bool:
 
 
 def _is_foldable(node: Any) -> bool:
-    if node.target is operator.getitem:
+    if node.target in (operator.getitem, edges.edge):
         return can_hold(node)
-    if not nodes.name(node) or node.target.namespace not in ("aten", "prims", "dilconv"):
-        return False
-    if node.is_impure() or torch.Tag.nondeterministic_seeded in node.target.tags:
+    if (
+        not nodes.name(node)
+        or node.is_impure()
+        or torch.Tag.nondeterministic_seeded in node.target.tags
+    ):
         return False
     if "empty" in nodes.name(node) or "inductor" in nodes.name(node) or not can_hold(node):
         return False
@@ -88,10 +111,11 @@ def _hand_out_copy(node: fx.Node) -> bool:
     return True
 
 
-def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], token: int) -> Constants:
-    """Replaces `weights`, placeholders that never change, by ones for what is computed from them.
+def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], *, greedy: bool) -> Constants:
+    """Replaces `weights`, placeholders that seldom change, by ones for what is computed from them.
 
-    The new placeholders come first. Chains with a constant weight get `token` as their `frozen`.
+    The new placeholders come first. Indices and masks that need no weight become constants too if
+    we read them, or if `greedy`: generated code computes them faster than it loads them.
     """
     changing = changing_inputs(graph)
     constant, weighted = set(weights), set(weights)
@@ -105,12 +129,9 @@ def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], token: int) -> 
                 weighted.add(node)
     for node in chains(graph):
         chain = Chain.of(node)
-        # Packed weights are found by address, which two slices of one tensor may share.
         if chain.weight in constant and node not in constant and is_dense(chain.weight):
-            chain.frozen = token
-            node.args = chain.args
+            nodes.update(node, frozen=1)
 
-    # Indices and masks that need no weight are cheaper computed than loaded, unless we read them.
     kept: dict[fx.Node, None] = {}
 
     def keep(node: Any) -> None:
@@ -123,7 +144,7 @@ def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], token: int) -> 
     for node in graph.nodes:
         if node not in constant:
             for source in node.all_input_nodes:
-                if source in (constant if nodes.is_ours(node) else weighted):
+                if source in (constant if greedy or nodes.is_ours(node) else weighted):
                     keep(source)
 
     recipe, copies = fx.Graph(), {}
@@ -132,8 +153,6 @@ def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], token: int) -> 
     for node in graph.nodes:
         if node in constant and node not in copies:
             copies[node] = recipe.node_copy(node, copies.__getitem__)
-    recipe.output([copies[node] for node in kept])
-    recipe.eliminate_dead_code()
 
     placeholders = []
     first = next(iter(graph.nodes))
@@ -149,4 +168,29 @@ def split_constants(graph: fx.Graph, weights: Sequence[fx.Node], token: int) -> 
     graph.eliminate_dead_code()
     for node in weights:
         graph.erase_node(node)
-    return Constants(placeholders, fx.GraphModule({}, recipe))
+    positions = {copies[node]: position for position, node in enumerate(weights)}
+    return Constants(placeholders, positions, [copies[node] for node in kept])
+
+
+def share_packing_bytes(graph: fx.Graph) -> None:
+    """Gives each frozen chain the room for packed weights that pays best at the traced sizes."""
+
+    def example(node: fx.Node) -> Any:
+        fake = nodes.value(node)
+        if not isinstance(fake, Tensor):
+            return nodes.example(fake)
+        shape, strides = ([*map(nodes.example, sizes)] for sizes in (fake.shape, fake.stride()))
+        return SimpleNamespace(
+            shape=shape,
+            stride=lambda: strides,
+            dtype=fake.dtype,
+            device=fake.device,
+            layout=fake.layout,
+        )
+
+    frozen = [node for node in chains(graph) if Chain.of(node).frozen and nodes.value(node).is_cpu]
+    shares = native.share_packing_bytes(
+        [tuple(fx.map_arg(Chain.of(node).args, example)) for node in frozen]
+    )
+    for node, share in zip(frozen, shares, strict=True):
+        nodes.update(node, packing_bytes=share)

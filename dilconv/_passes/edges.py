@@ -6,12 +6,17 @@ folds across a mark, and the layout pass removes them all.
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from dilconv._passes import nodes
+from dilconv._passes import nodes, resizing
 
+_UNTAGGED_POINTWISE = {
+    *("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "relu6", "softplus"),
+    "_prelu_kernel",
+}
 # Besides the pointwise ops, these give the same values for any strides. A `view` becomes a reshape.
 _ANY_STRIDES = {
     *("alias", "detach", "expand", "permute", "select", "slice", "squeeze", "t", "transpose"),
@@ -20,13 +25,21 @@ _ANY_STRIDES = {
     *("flip", "rev", "index", "_unsafe_index", "index_select", "_unsafe_index_put"),
     *("slice_scatter", "select_scatter", "pixel_shuffle", "pixel_unshuffle"),
     *("sum", "mean", "var", "var_mean", "std", "amax", "amin", "argmax", "argmin", "max", "min"),
-    *("linalg_vector_norm", "softmax", "_softmax", "log_softmax", "_log_softmax"),
-    *("elu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "prelu", "relu6"),
-    *("mm", "bmm", "addmm", "linear", "matmul", "layer_norm", "group_norm", "constant_pad_nd"),
+    *("glu", "linalg_vector_norm", "softmax", "_softmax", "log_softmax", "_log_softmax"),
+    *(
+        "mm",
+        "bmm",
+        "addmm",
+        "linear",
+        "matmul",
+        "layer_norm",
+        "native_layer_norm",
+        "constant_pad_nd",
+    ),
     *("convolution", "_convolution", "convolution_backward", "_assert_tensor_metadata"),
 }
 _ANY_STRIDES_FAMILIES = (
-    *("upsample_", "reflection_pad", "replication_pad"),
+    *("reflection_pad", "replication_pad"),
     *("max_pool", "avg_pool", "adaptive_avg_pool", "_adaptive_avg_pool"),
 )
 
@@ -36,12 +49,13 @@ def edge(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_pointwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+def is_pointwise(node: Any) -> bool:
+    name = nodes.name(node)
+    return bool(name) and (torch.Tag.pointwise in node.target.tags or name in _UNTAGGED_POINTWISE)
 
 
 def writes(node: fx.Node) -> bool:
-    return bool(nodes.name(node)) and node.target._schema.is_mutable  # type: ignore[union-attr]
+    return nodes.is_op(node) and node.target._schema.is_mutable  # type: ignore[union-attr]
 
 
 def is_functional(graph: fx.Graph) -> bool:
@@ -53,6 +67,14 @@ def is_functional(graph: fx.Graph) -> bool:
     )
 
 
+def is_ambiguous_resizing(node: fx.Node) -> bool:
+    if "upsample_" not in nodes.name(node) or "backward" in nodes.name(node):
+        return False
+    given = nodes.arguments(node)
+    factors = given.get("scale_factors") or [v for key, v in given.items() if "scales" in key]
+    return resizing.is_ambiguous(nodes.value(node.args[0]).shape, factors)
+
+
 def takes_any_strides(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return takes_any_strides(node.args[0])  # type: ignore[arg-type]
@@ -60,11 +82,11 @@ def takes_any_strides(node: fx.Node) -> bool:
         return False
     if nodes.is_ours(node):
         return True
-    if node.target.namespace not in ("aten", "prims"):  # type: ignore[union-attr]
-        return False
     if node.target is torch.ops.aten.view.dtype:
         return False
     name = nodes.name(node)
+    if "upsample_" in name:
+        return not is_ambiguous_resizing(node)
     return is_pointwise(node) or name in _ANY_STRIDES or name.startswith(_ANY_STRIDES_FAMILIES)
 
 

@@ -32,6 +32,9 @@ def _activation(chain: Chain, node: fx.Node) -> list[fx.Node]:
     if found is None:
         return []
     chain.activation, chain.negative_slope = found.name, found.slope
+    if found.slopes:
+        build, dtype = nodes.Builder(found.result), affine.accumulator(nodes.value(node).dtype)
+        chain.slope = build.cast(build(nodes.aten.reshape.default, found.slopes, [1]), dtype)
     chain.side_after_activation = False
     return [*sorted(found.interior), found.result]
 
@@ -47,12 +50,20 @@ def _affine(chain: Chain, node: fx.Node) -> list[fx.Node]:
             break
         taken.append(reader)
         pending += steps
-        if nodes.alike(reader, node):
-            total = affine.Affine(nodes.Builder(reader, node), result, chain.conv_scale, chain.bias)
-            for step in pending:
-                total.apply(step)
-            chain.conv_scale, chain.bias = total.scale, total.shift
-            return taken[1:]
+        if not nodes.alike(reader, node):
+            continue
+        is_sum = chain.bias is not None
+        for step in pending:
+            if is_sum and not affine.distributes(step):
+                return []
+            is_sum = is_sum or not step.scales
+        vectors = affine.Vectors(nodes.Builder(reader, node), node)
+        scale, bias = (v and vectors(v) for v in (chain.conv_scale, chain.bias))
+        for step in pending:
+            scale = vectors.applied(step, scale) if step.scales else scale
+            bias = vectors.applied(step, bias) if bias or not step.scales else None
+        chain.conv_scale, chain.bias = scale, bias
+        return taken[1:]
     return []
 
 

@@ -47,21 +47,19 @@ def _is_wide(tensor: Any) -> bool:
     return is_image and nodes.example(tensor.shape[1]) >= _LEAST_CHANNELS
 
 
-def _set(node: fx.Node, argument: str, setting: Any) -> None:
-    node.update_arg(list(nodes.arguments(node)).index(argument), setting)
-
-
 def _choose(node: fx.Node) -> None:
     """Sets the layout of an op that is told which to write."""
     result = nodes.value(node)
     if node.target in (OP, _ours.conv_input_grad.default):
         reader, *others = node.users
         if reader.target is edges.edge and not others:
-            _set(node, "dim_order", nodes.order(nodes.value(reader)))
+            nodes.update(node, dim_order=nodes.order(nodes.value(reader)))
         else:
-            _set(node, "dim_order", preferred_order(result.dim(), nodes.example(result.shape[1])))
+            nodes.update(
+                node, dim_order=preferred_order(result.dim(), nodes.example(result.shape[1]))
+            )
     elif node.target is _ours.avg_pool_backward.default:
-        _set(node, "channels_last", _is_wide(result))
+        nodes.update(node, channels_last=_is_wide(result))
     elif _is_resample(node) and not _is_resample(node.args[0]):
         _convert_while_small(node)
 

@@ -1,17 +1,19 @@
 """Reading, adding and replacing the nodes of an ATen graph."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
     statically_known_true,
     sym_eq,
 )
+
+from dilconv._runtime import private
 
 aten, prims = torch.ops.aten, torch.ops.prims
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -25,10 +27,16 @@ def value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else node
 
 
+def is_op(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.target, private.OpOverload)
+
+
 def name(node: Any) -> str:
-    """The name of the op that a node calls, without namespace and overload, or an empty string."""
-    is_op = isinstance(node, fx.Node) and isinstance(node.target, torch._ops.OpOverload)
-    return node.target.overloadpacket.__name__ if is_op else ""
+    """The name of an op of torch's or ours, without its overload. Otherwise an empty string:
+    another library's `relu` may do anything.
+    """
+    is_known = is_op(node) and node.target.namespace in ("aten", "prims", "dilconv")
+    return node.target.overloadpacket.__name__ if is_known else ""
 
 
 def is_ours(node: fx.Node) -> bool:
@@ -40,6 +48,24 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     declared = node.target._schema.arguments  # type: ignore[union-attr]
     defaults = {argument.name: argument.default_value for argument in declared}
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
+def update(node: fx.Node, **changes: Any) -> None:
+    """Sets some arguments of one of our ops."""
+    given = arguments(node) | changes
+    node.args, node.kwargs = tuple(given.values()), {}
+
+
+def squared(node: Any) -> Any:
+    """The node of which this one is the square, if it is one."""
+    is_power = name(node) == "pow" and node.args[1] == 2
+    is_product = name(node) == "mul" and node.args[0] is node.args[1]
+    return node.args[0] if is_power or is_product or name(node) == "square" else None
+
+
+def is_native(tensor: Any) -> bool:
+    """Whether the engine computes with it."""
+    return isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def static(size: Any) -> int | None:
@@ -91,7 +117,7 @@ def suits_kernels(node: fx.Node) -> bool:
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])  # type: ignore[arg-type]
-    return name(node) == "_unsafe_view" or bool(name(node) and node.target.is_view)  # type: ignore[union-attr]
+    return name(node) == "_unsafe_view" or (is_op(node) and node.target.is_view)  # type: ignore[union-attr]
 
 
 def base(node: Any) -> fx.Node:
@@ -134,7 +160,7 @@ def order(tensor: Tensor) -> list[int]:
 def evaluate(node: fx.Node) -> None:
     """Recomputes a node's fake value from those of its inputs."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    with _fake_mode(node.graph), enable_python_dispatcher(), torch.no_grad():
+    with _fake_mode(node.graph), private.enable_python_dispatcher(), torch.no_grad():
         result = node.target(*args, **kwargs)  # type: ignore[operator]
     for key in _DESCRIBES_VALUE:
         node.meta.pop(key, None)
@@ -143,6 +169,16 @@ def evaluate(node: fx.Node) -> None:
 
 def _fake_mode(graph: fx.Graph) -> Any:
     return next(value(node).fake_mode for node in graph.nodes if hasattr(value(node), "fake_mode"))
+
+
+def without_guards(graph: fx.Graph) -> contextlib.AbstractContextManager[Any]:
+    """For new nodes whose conditions follow from the model's own."""
+    known = shape_env(graph)
+    return known.suppress_guards() if known else contextlib.nullcontext()
+
+
+def shape_env(graph: fx.Graph) -> Any:
+    return _fake_mode(graph).shape_env
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
@@ -172,14 +208,22 @@ class Builder:
         evaluate(node)
         return node
 
+    def arithmetic(self, function: Any, *sizes: Any) -> Any:
+        """Of integers and nodes for sizes."""
+        is_known = not any(isinstance(size, fx.Node) for size in sizes)
+        return function(*sizes) if is_known else self(function, *sizes)
+
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         same = value(node).dtype == dtype
         return node if same else self(prims.convert_element_type.default, node, dtype)
 
     def sizes(self, node: fx.Node) -> list[Any]:
         """A tensor's shape as arguments: integers, and nodes for the sizes that vary."""
-        sizes = [static(size) for size in value(node).shape]
-        return [self(aten.sym_size.int, node, a) if n is None else n for a, n in enumerate(sizes)]
+        return [self.size(node, axis) for axis in range(value(node).dim())]
+
+    def size(self, node: fx.Node, axis: int) -> Any:
+        size = static(value(node).shape[axis])
+        return self(aten.sym_size.int, node, axis) if size is None else size
 
     def permuted(self, node: fx.Node, axes: Sequence[int]) -> fx.Node:
         return node if list(axes) == sorted(axes) else self(aten.permute.default, node, list(axes))

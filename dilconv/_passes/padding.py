@@ -7,9 +7,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dilconv._passes import nodes
-from dilconv._passes.chain import OP, Chain
+from dilconv._passes.chain import OP, WEIGHT_GRAD, Chain
 
-_WEIGHT_GRAD = torch.ops.dilconv.conv_weight_grad.default
 _EPILOGUE_GRAD = torch.ops.dilconv.epilogue_grad.default
 
 
@@ -19,17 +18,17 @@ def fold_padding(graph: fx.Graph) -> None:
             transposed = Chain.of(node).transposed
             while (_absorb_cropped_cells if transposed else _absorb_zeros)(node, 0):
                 pass
-        elif node.target is _WEIGHT_GRAD:
+        elif node.target is WEIGHT_GRAD:
             while _absorb_zeros(node, 0) or _absorb_cropped_cells(node, 1):
                 pass
         elif node.target is _EPILOGUE_GRAD and node.args[1] is None:
-            growth = _growth(node.args[0])  # zeros add nothing to the sums
-            if growth and all(isinstance(n, int) and n >= 0 for n in growth[1]):
-                node.update_arg(0, growth[0])
+            grown = growth(node.args[0])  # zeros add nothing to the sums
+            if grown and all(isinstance(n, int) and n >= 0 for n in grown[1]):
+                node.update_arg(0, grown[0])
     graph.eliminate_dead_code()
 
 
-def _growth(node: Any) -> tuple[fx.Node, list[Any]] | None:
+def growth(node: Any) -> tuple[fx.Node, list[Any]] | None:
     """The tensor that a node surrounds with zeros, and the cells before and after on each axis.
 
     A negative number crops. Batch and channels are left out, and must not change.
@@ -75,34 +74,23 @@ def _reads_instead(node: fx.Node, position: int, source: fx.Node, padding: list[
     if given["padding_rule"] != "explicit" or nodes.static(nodes.value(source).numel()) == 0:
         return False
     node.update_arg(position, source)
-    node.update_arg(list(given).index("padding"), padding)
+    nodes.update(node, padding=padding)
     return True
 
 
 def _absorb_zeros(node: fx.Node, position: int) -> bool:
     """Zeros around the input become padding."""
-    growth = _growth(node.args[position])
-    if growth is None:
+    grown = growth(node.args[position])
+    if grown is None:
         return False
     padding = []
-    for old, added in zip(nodes.arguments(node)["padding"], growth[1], strict=True):
+    for old, added in zip(nodes.arguments(node)["padding"], grown[1], strict=True):
         if not statically_known_true(nodes.value(added) >= 0):
             return False
         if old != 0 and not (isinstance(old, int) and isinstance(added, int)):
             return False
         padding.append(added if old == 0 else old + added)
-    # An unpadded 1D layer is kept exact towards later samples, which one that looks ahead needs.
-    given = nodes.arguments(node)
-    if node.target is OP and list(given["padding"]) == [0, 0]:
-        lo, hi = (nodes.example(nodes.value(n)) for n in padding)
-        if hi < lo < _reach(given):
-            return False
-    return _reads_instead(node, position, growth[0], padding)
-
-
-def _reach(chain: dict[str, Any]) -> int:
-    """One less than the span on the first axis."""
-    return (nodes.example(nodes.value(chain["weight"]).shape[2]) - 1) * chain["dilation"][0]
+    return _reads_instead(node, position, grown[0], padding)
 
 
 def _without_outputs(given: dict[str, Any], cells: list[Any]) -> list[int] | None:
@@ -115,27 +103,24 @@ def _without_outputs(given: dict[str, Any], cells: list[Any]) -> list[int] | Non
 
 def _absorb_cropped_cells(node: fx.Node, position: int) -> bool:
     """Zeros around an output gradient are outputs that the forward pass need not have had."""
-    growth = _growth(node.args[position])
-    padding = growth and _without_outputs(nodes.arguments(node), growth[1])
-    return bool(growth and padding and _reads_instead(node, position, growth[0], padding))
+    grown = growth(node.args[position])
+    padding = grown and _without_outputs(nodes.arguments(node), grown[1])
+    return bool(grown and padding and _reads_instead(node, position, grown[0], padding))
 
 
 def absorb_crop(chain: Chain, reader: fx.Node) -> bool:
     """Narrows the chain's result to what `reader` keeps of it, if `reader` is a crop."""
-    growth = _growth(reader) if nodes.name(reader) != "slice_scatter" else None
-    if growth is None or chain.side_input is not None or chain.padding_rule != "explicit":
+    grown = growth(reader) if nodes.name(reader) != "slice_scatter" else None
+    if grown is None or chain.side_input is not None or chain.padding_rule != "explicit":
         return False
-    if not all(isinstance(n, int) and n <= 0 for n in growth[1]):
+    if not all(isinstance(n, int) and n <= 0 for n in grown[1]):
         return False
-    cells = [-n for n in growth[1]]
+    cells = [-n for n in grown[1]]
     if chain.transposed:
         padding: Any = [old + n for old, n in zip(chain.padding, cells, strict=True)]
     else:
         padding = _without_outputs(vars(chain), cells)
     if padding is None or nodes.static(nodes.value(reader).numel()) == 0:
-        return False
-    # Padding a whole span in front is what tells the kernels to keep a layer causal.
-    if not chain.transposed and padding[0] < _reach(vars(chain)) <= chain.padding[0]:
         return False
     chain.padding = padding
     return True

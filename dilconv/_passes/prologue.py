@@ -1,9 +1,12 @@
 """Folds into each chain the scale, shift and activation before it, if only chains read them."""
 
+import re
+
 from torch import fx
 
 from dilconv._passes import activations, affine, edges, nodes
 from dilconv._passes.chain import OP, Chain, chains
+from dilconv._passes.nodes import aten
 
 
 def fold_prologues(graph: fx.Graph, *, compiled: bool) -> None:
@@ -22,15 +25,35 @@ def fold_prologues(graph: fx.Graph, *, compiled: bool) -> None:
         for reader in readers:
             chain = Chain.of(reader)
             chain.input = source
+            build = nodes.Builder(reader)
             if activation:
                 chain.input_activation, chain.input_slope = activation.name, activation.slope
+                vectors = affine.Vectors(build, source)
+                chain.input_slopes = activation.slopes and vectors(activation.slopes)
+                chain.input_gains = activation.gain and vectors.applied(activation.gain, None)
             if steps:
-                total = affine.Affine(nodes.Builder(reader), nodes.value(source), None, None)
-                for step in steps:
-                    total.apply(step)
-                chain.input_scale = total.scale or total.vector(1)
-                chain.input_shift = total.shift or total.vector(0)
+                _set_affine(chain, steps, affine.Vectors(build, source, [s.operand for s in steps]))
             reader.args = chain.args
+
+
+def _set_affine(chain: Chain, steps: list[affine.Step], vectors: affine.Vectors) -> None:
+    if not steps[0].scales:
+        (op, operand), *steps = steps
+        chain.input_centre = vectors.applied(
+            affine.Step(aten.add if op is aten.sub else aten.sub, operand), None
+        )
+    for step in steps:
+        if step.scales:
+            chain.input_scale = vectors.applied(step, chain.input_scale)
+        else:
+            chain.input_shift = vectors.applied(step, None)
+    chain.input_scale = chain.input_scale or vectors(1)
+    chain.input_shift = chain.input_shift or vectors(0)
+
+
+def _keeps_its_order(steps: list[affine.Step]) -> bool:
+    """The kernels subtract, scale and add. To regroup any other order could cancel digits."""
+    return bool(re.fullmatch(r"\+?\**\+?", "".join("*" if step.scales else "+" for step in steps)))
 
 
 def _takes_prologue(reader: fx.Node, input: fx.Node) -> bool:
@@ -50,9 +73,12 @@ def _affine_before(result: fx.Node) -> tuple[fx.Node, list[affine.Step]]:
     found: tuple[fx.Node, list[affine.Step]] = result, []
     node, steps = found
     while node is result or nodes.sole_reader(node):
-        options = ((source, affine.steps(node, source, dtype)) for source in node.all_input_nodes)
+        options = (
+            (source, affine.steps(node, source, dtype, per_sample=True))
+            for source in node.all_input_nodes
+        )
         source, earlier = next(((s, e) for s, e in options if e is not None), (node, None))
-        if earlier is None:
+        if earlier is None or not _keeps_its_order(earlier + steps):
             break
         node, steps = source, earlier + steps
         if nodes.alike(node, result):

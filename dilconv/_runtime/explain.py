@@ -83,7 +83,7 @@ class FixedSteps(abc.ABC):
 def _our_row(layer: str, choice: _planning.Choice) -> Row:
     refusals = {**choice.refusals}
     facts = choice.op, choice.problem, choice.algorithm, choice.variant
-    row = Row(layer, *facts, refusals, {**choice.timings})
+    row = Row(choice.layer or layer, *facts, refusals, {**choice.timings}, choice.reason)
     if row.algorithm != "vendor":
         return row
     reason = "it won the autotuner's race" if row.timings else "dilconv passed it to torch's kernel"

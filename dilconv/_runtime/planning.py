@@ -21,6 +21,8 @@ class Choice:
     timings: dict[str, float] = dataclasses.field(default_factory=dict)  # the autotuner's seconds
     copied: list[str] = dataclasses.field(default_factory=list)  # arguments not read in place
     offers: list[Any] = dataclasses.field(default_factory=list)  # every plan, in a dry run
+    layer: str = ""  # if a graph knows it
+    reason: str = ""  # why the algorithm is "torch"
 
 
 recordings: dict[object, list[Choice]] = {}

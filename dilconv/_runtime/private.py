@@ -9,6 +9,41 @@ from typing import Any
 from torch import Tensor
 
 NAMES = {
+    # Tracing.
+    "OpOverload": "torch._ops:OpOverload",
+    "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "autograd_config": "torch._functorch.config",
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "composite_ops": "torch._export.utils:_collect_all_valid_cia_ops",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
+    "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
+    "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
+    "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "are_transforms_active": "torch._C:_are_functorch_transforms_active",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "without_autocast": "torch._C:_DisableAutocast",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    # Dynamo.
+    "SkipFrame": "torch._dynamo.exc:SkipFrame",
+    "dynamo_config": "torch._dynamo.config",
+    "dynamo_counters": "torch._dynamo.utils:counters",
+    "module_source": "torch._dynamo.source:NNModuleSource",
+    "translator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    # Inductor.
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    "hash_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
+    "inductor": "torch._inductor.compile_fx",
+    "inductor_config": "torch._inductor.config",
+    "inductor_ir": "torch._inductor.ir",
+    "inductor_lowering": "torch._inductor.lowering",
+    "inductor_virtualized": "torch._inductor.virtualized",
+    "inductor_wrapper": "torch:_TorchCompileInductorWrapper",
+    "select_decomp_table": "torch._inductor.decomposition:select_decomp_table",
     # Tensors and storages.
     "lazy_clone": "torch:_lazy_clone",
     "plain_tensors": "torch._C:DisableTorchFunction",
@@ -21,6 +56,19 @@ def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
     return globals().setdefault(name, pkgutil.resolve_name(NAMES[name]))
+
+
+def is_held_by_module(placeholder: Any) -> bool:
+    """Whether Dynamo reached this input of its graph through an `nn.Module`."""
+    source = placeholder._dynamo_source
+    while source is not None and not isinstance(source, __getattr__("module_source")):
+        source = getattr(source, "base", None)
+    return source is not None
+
+
+def traced_objects() -> list[Any]:
+    """The mutable objects that Dynamo has met in the function that it is compiling."""
+    return __getattr__("translator").current_tx().output.side_effects.keepalive
 
 
 def has_other_views(tensor: Tensor) -> bool:

@@ -54,3 +54,9 @@ class Watch:
         if self._copy is None:
             return _digest(weight) == self._digest
         return torch.equal(weight, self._copy)
+
+    def has_values_of(self, weight: Tensor) -> bool:
+        """A pinned weight also moves when something only might write it, as `torch.save` might."""
+        if self._copy is not None and self.pinned and weight.is_cpu and not self.matches(weight):
+            return _digest(weight) == _digest(self._copy)
+        return self.matches(weight)

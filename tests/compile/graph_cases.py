@@ -10,7 +10,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
 from dilconv import _passes as passes
-from dilconv._compile.backend import decompositions
+from dilconv._compile.inductor import decompositions
 from dilconv._passes import nodes
 from dilconv._passes.chain import Chain, chains
 
@@ -49,7 +49,7 @@ class Rewriter:
 
     def __call__(self, module, example_inputs):
         def rewrite(module):
-            passes.rewrite(module.graph, compiled=True)
+            passes.rewrite(module.graph, "inductor")
             module.graph.lint()
             module.recompile()
             self.graphs.append(module.graph)

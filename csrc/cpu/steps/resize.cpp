@@ -150,6 +150,8 @@ ResizeAxis resize_axis(Resizing mode, Index cells, Index results, double factor,
       add(i, 1);
     } else if (mode == Resizing::nearest) {
       add(std::floor(scale * i), 1);
+    } else if (mode == Resizing::nearest_exact) {
+      add(std::floor(static_cast<float>((i + 0.5) * scale)), 1);
     } else if (mode == Resizing::linear) {
       const float left = std::min<float>(std::floor(std::max(place, 0.0f)), cells - 1);
       const float right_share = std::clamp(place - left, 0.0f, 1.0f);

@@ -62,7 +62,7 @@ struct ResizeAxis {
 };
 
 // Saved files hold these numbers.
-enum class Resizing { nearest, linear, cubic, average };
+enum class Resizing { nearest, linear, cubic, average, nearest_exact };
 
 // As torch resizes. `factor` is the scale factor that it was asked for, or 0 if it was given a
 // size.

@@ -154,8 +154,8 @@ View plan_resize(const Site& site) {
   source = planner.as_plain(site, source);
   cpu::ResizeProblem problem{source.shape[0],       source.shape[1],       {},
                              source.conv_strides(), result.conv_strides(), last};
-  const auto mode =
-      static_cast<cpu::Resizing>(site.number(0, 0, static_cast<Index>(cpu::Resizing::average)));
+  const auto mode = static_cast<cpu::Resizing>(
+      site.number(0, 0, static_cast<Index>(cpu::Resizing::nearest_exact)));
   for (int a = 0; a < kAxes; ++a) {
     const int axis = a - (kAxes - rank);
     problem.axes[a] = axis < 0

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import ir
-from torch._inductor.lowering import fallback_handler, register_lowering
-from torch._inductor.virtualized import V
 
-from dilconv._compile.inductor import recycling
 from dilconv._passes import layout, nodes
 from dilconv._passes.chain import OP, Chain
+from dilconv._runtime import private
+
+ir, V = private.inductor_ir, private.inductor_virtualized.V
+register_lowering = private.inductor_lowering.register_lowering
 
 
-class _ChainCall(ir.ExternKernelOut):
+class _ChainCall(private.inductor_ir.ExternKernelOut):
     """Its buffer has the result's axes in the order `axes`."""
 
-    def __init__(self, buffer: ir.Layout, args: tuple[Any, ...], axes: list[int]) -> None:
+    def __init__(self, buffer: Any, args: tuple[Any, ...], axes: list[int]) -> None:
         fakes = map(nodes.value, V.graph.current_node.args[-len(args) :])
         self.call_args = list(map(_readable, args, fakes))
         self.axes = axes
@@ -37,10 +37,6 @@ class _ChainCall(ir.ExternKernelOut):
         if self.axes != sorted(self.axes):
             out += f".permute({[self.axes.index(axis) for axis in range(len(self.axes))]})"
         wrapper.writeline(f"torch.ops.dilconv.conv_chain.out({', '.join(args)}, out={out})")
-        # The generated module allocates through this name. The import also registers the op.
-        allocator = f"from {recycling.__name__} import empty_strided as empty_strided_cpu"
-        if allocator not in wrapper.header.getvalue():
-            wrapper.header.writeline(allocator)
 
 
 def in_memory(tensor: Any, axes: list[int]) -> Any:
@@ -60,7 +56,7 @@ def _readable(argument: Any, fake: Any) -> Any:
     return in_memory(argument, layout.preferred_order(fake.dim(), channels))
 
 
-def _buffer(kind: Any, *, with_strides: bool) -> ir.Layout:
+def _buffer(kind: Any, *, with_strides: bool) -> Any:
     result = nodes.value(V.graph.current_node)
     lists = (result.shape, result.stride()) if with_strides else (result.shape,)
     return kind(result.device, result.dtype, *map(ir.convert_shape_to_inductor, lists))
@@ -69,7 +65,7 @@ def _buffer(kind: Any, *, with_strides: bool) -> ir.Layout:
 @register_lowering(OP, type_promotion_kind=None)
 def _lower_chain(*args: Any) -> Any:
     if V.graph.cpp_wrapper or V.graph.fx_wrapper or nodes.depends_on_data(V.graph.current_node):
-        return fallback_handler(OP, add_to_fallback_set=False)(*args)
+        return private.inductor_lowering.fallback_handler(OP, add_to_fallback_set=False)(*args)
     buffer = _buffer(ir.FixedLayout, with_strides=True)
     return ir.TensorBox.create(_ChainCall(buffer, args, list(range(len(buffer.size)))))
 
@@ -95,7 +91,7 @@ def _lower_part(axes: list[int], *args: Any) -> Any:
 
 def write_into_concatenations(graph: fx.Graph) -> None:
     """Finds the chains that only a channels-last concatenation reads, which is spelled permuted."""
-    if torch._inductor.config.cpp_wrapper or torch._inductor.config.fx_wrapper:
+    if private.inductor_config.cpp_wrapper or private.inductor_config.fx_wrapper:
         return
     for cat in graph.find_nodes(op="call_function", target=nodes.aten.cat.default):
         for part in cat.all_input_nodes:

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._inductor import ir
-from torch._inductor.lowering import register_lowering
-from torch._inductor.virtualized import V, ops
 
 from dilconv._compile.inductor import lowering
 from dilconv._passes import layout, nodes
+from dilconv._runtime import private
 
 _MOST_ENTRIES = 1 << 22  # of one axis's matrix, which is built to read ATen's weights off
 _MOST_TERMS = 40  # the sum is unrolled
@@ -36,9 +34,12 @@ def _fake_resample(input: Tensor, indices: Tensor, weights: Tensor, axis: int) -
     return torch.empty_permuted(shape, nodes.order(input), dtype=input.dtype, device=input.device)
 
 
-@register_lowering(resample._opoverload, type_promotion_kind=None)
+@lowering.register_lowering(torch.ops.dilconv.resample.default, type_promotion_kind=None)
 def _lower_resample(input: Any, indices: Any, weights: Any, axis: int) -> Any:
-    stored = lowering.in_memory(input, nodes.order(nodes.value(V.graph.current_node.args[0])))
+    ops = private.inductor_virtualized.ops
+    stored = lowering.in_memory(
+        input, nodes.order(nodes.value(lowering.V.graph.current_node.args[0]))
+    )
     load, load_index, load_weight = (each.make_loader() for each in (stored, indices, weights))
     shape, (terms, results) = list(input.get_size()), indices.get_size()
 
@@ -54,7 +55,7 @@ def _lower_resample(input: Any, indices: Any, weights: Any, axis: int) -> Any:
 
     ranges = [*shape[:axis], results, *shape[axis + 1 :]]
     device, dtype = input.get_device(), input.get_dtype()
-    return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=compute, ranges=ranges)
+    return lowering.ir.Pointwise.create(device=device, dtype=dtype, inner_fn=compute, ranges=ranges)
 
 
 def _table(matrix: Tensor) -> Table:
@@ -82,8 +83,6 @@ def tables(input: Tensor, result: Tensor, given: dict[str, Any]) -> list[list[Ta
         basis = torch.eye(size, dtype=input.dtype, device="cpu")[None]
         settings = _MODES[given["mode"]], given["align_corners"]
         matrix = F.interpolate(basis, None if factor else grown, factor, *settings)[0]
-        if size == grown and not torch.equal(matrix, basis[0]):
-            return None  # ATen's kernels differ on an axis that a factor leaves at its size
         found.append([_table(matrix.T), _table(matrix)])
     return found if all(len(back[0]) <= _MOST_TERMS for _, back in found) else None
 
@@ -114,3 +113,38 @@ def interpolate(input: Tensor, found: list[list[Table]], order: list[int]) -> Te
     """`order` is that of the eager result's axes in memory."""
     dense = _Interpolation.apply(input, found).permute(order).contiguous()
     return dense.permute([order.index(axis) for axis in range(len(order))])
+
+
+@torch.library.custom_op(
+    "dilconv::interpolate_in_aten", mutates_args=(), tags=[torch.Tag.needs_exact_strides]
+)
+def interpolate_in_aten(
+    input: Tensor, grad: Tensor | None, factors: list[float], mode: str, align_corners: bool | None
+) -> Tensor:
+    """Hides from Inductor a resizing that it would round its own way. With `grad`, the gradient."""
+    return _in_aten(input, grad, factors, mode, align_corners)
+
+
+@interpolate_in_aten.register_fake
+def _in_aten(
+    input: Tensor, grad: Any, factors: list[float], mode: str, align_corners: Any
+) -> Tensor:
+    if grad is None:
+        result = F.interpolate(input, None, factors, mode, align_corners)
+    else:
+        kind = "_upsample_nearest_exact" if mode == "nearest-exact" else f"upsample_{mode}"
+        settings = factors if mode.startswith("nearest") else [bool(align_corners), *factors]
+        backward = getattr(nodes.aten, f"{kind}{len(factors)}d_backward")
+        result = backward(grad, grad.shape[2:], input.shape, *settings)
+    return result.contiguous(memory_format=private.suggest_memory_format(input))
+
+
+def _save_arguments(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.settings = inputs[2:]
+
+
+interpolate_in_aten.register_autograd(
+    lambda ctx, grad: (interpolate_in_aten(*ctx.saved_tensors, grad, *ctx.settings), *[None] * 4),
+    setup_context=_save_arguments,
+)

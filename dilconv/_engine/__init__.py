@@ -1,0 +1,1 @@
+"""Lowers rewritten ATen graphs to the native steps of csrc/engine, and runs them."""
