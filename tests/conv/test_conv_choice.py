@@ -67,7 +67,7 @@ def chosen(compute):
 @pytest.mark.parametrize(
     ("forced", "message"),
     [
-        ({"algorithm": "fft"}, "'fft', which cannot run forward .* are .*direct"),
+        ({"algorithm": "magic"}, "'magic', which cannot run forward .* are .*direct"),
         ({"algorithm": "vendor"}, "options.vendor is False"),
         ({"algorithm": "winograd", "winograd": False}, "cannot run .*: .*winograd"),
         ({"algorithm": "depthwise"}, "'depthwise', which cannot run forward on float32 n1 c16>16"),

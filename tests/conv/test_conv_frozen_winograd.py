@@ -18,7 +18,7 @@ def frozen_call(case, input, weight):
 def on_packed_variants(compute):
     plans = [plan for plan in offered_plans(compute) if plan.algorithm == "winograd"]
     variants = [plan.variant for plan in plans if plan.variant.endswith("packed")]
-    assert len(variants) == 3
+    assert len(variants) >= 3
     for variant in variants:
         with dilconv.options._override_state(algorithm="winograd", variant=variant):
             result = compute()

@@ -29,6 +29,8 @@ CALLS = {
     "conv_backward": ([X, X, W, X], (TEXT, 15, None, "relu", 0.0)),
     "conv_forward": ([X, W, C], (TEXT,)),
     "conv_chain": ([X, W, C, X, C, C, C], CHAIN),
+    "chain_weight_grad": ([X, X], (*GEOMETRY, W, ORDER, [], "relu", 0.0)),
+    "moments": ([X], (2, True)),
     "reduce_window": ([X, S], ("sum", *WINDOW, False)),
     "reduce_window_with_indices": ([X, S], ("max", *WINDOW, False)),
     "max_pool": ([X], POOL),

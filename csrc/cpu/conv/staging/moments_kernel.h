@@ -1,5 +1,5 @@
 // The sums of values and of their squares, for Moments. Short stretches are summed in float about
-// their first value, and those sums in double.
+// a value near their mean, and those sums in double.
 #pragma once
 
 #include "cpu/simd/convert.h"
@@ -8,7 +8,19 @@ namespace dilconv::cpu::DILCONV_TARGET {
 
 constexpr Index kMomentStretch = 256;
 
-DILCONV_INLINE Floats finite_or_zero(Floats x) { return x - x == 0 ? x : Floats{}; }
+// The mean of a few of `count` values, or 0 if that is not finite. Any one value may be an outlier.
+// They lie at multiples of the golden ratio, which no row's length keeps in step with.
+template <class ValueAt>
+DILCONV_INLINE Floats centre_of(Index count, const ValueAt& value_at) {
+  constexpr int kSamples = 8, kGoldenRatio = 40503;  // its fraction, in 16 bits
+  const Floats first = value_at(0);
+  Floats offsets{};
+  for (int i = 1; i < kSamples; ++i) {
+    offsets += value_at((i * kGoldenRatio & 0xffff) * count >> 16) - first;
+  }
+  const Floats centre = first + offsets * (1.0f / kSamples);
+  return centre - centre == 0 ? centre : Floats{};
+}
 
 struct CentredSums {
   Floats centre, offsets[2] = {}, squares[2] = {};
@@ -34,7 +46,7 @@ inline void add_cell_moments(std::pair<double, double>* sums, const float* value
     for (Index c = 0; c < channels; c += kLanes<float>) {
       const int lanes = std::min<Index>(kLanes<float>, channels - c);
       const float* from = values + first * step + c;
-      CentredSums own{finite_or_zero(load(from, lanes))};
+      CentredSums own{centre_of(count, [&](Index i) { return load(from + i * step, lanes); })};
       Index left = count;
       for (; left >= 2; left -= 2, from += 2 * step) {
         own.add(0, load(from, lanes));
@@ -57,7 +69,7 @@ inline void add_plane_moments(std::pair<double, double>* sums, const float* valu
     for (Index first = 0; first < cells; first += kLong) {
       const Index count = std::min(kLong, cells - first);
       const float* from = values + c * step + first;
-      CentredSums own{finite_or_zero(splat(*from))};
+      CentredSums own{centre_of(count, [&](Index i) { return splat(from[i]); })};
       Index left = count;
       for (; left >= 2 * kCount; left -= 2 * kCount, from += 2 * kCount) {
         own.add(0, load(from));
