@@ -241,6 +241,10 @@ std::vector<Tensor> Job::run(const Values& values, const Options& options) const
   const bool in_place = plan && std::ranges::none_of(inputs_, [&](const Input& input) {
                           return out.may_overlap(std::get<Tensor>(values[input.position]));
                         });
+  // Inductor allocates it afresh for each call.
+  if (device_.is_cpu() && out.extent_bytes() >= kHugeResultBytes) {
+    cpu::prefer_huge_pages(out.mutable_data(), out.extent_bytes());
+  }
   if (in_place) return compute(plan, values, options, &out);
   out.copy_from((empty_ ? compute_empty(values, options) : compute(plan, values, options))[0]);
   return {out};

@@ -60,9 +60,6 @@ void bind_options(py::module_& module) {
 
 void bind_memory(py::module_& module) {
   module.def("release_workspaces", &cpu::release_workspaces);
-  module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
-    cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
-  });
   module.def("workspace_bytes", &cpu::workspace_bytes);
   module.def("take_packed_weights", [](bool pinned) {
     using Ownership = std::shared_ptr<void>;

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dilconv._runtime import private
 from dilconv._runtime.library import native
 
 Size = Any
@@ -70,7 +71,9 @@ def filled(number: Any, shape: Sequence[Size], dtype: torch.dtype = torch.float3
     """`number` may be a size too."""
     if isinstance(number, int | float):
         number = bool(number) if dtype == torch.bool else number
-        return expand(constant(torch.tensor(number, dtype=_held_as(dtype), device="cpu")), shape)
+        with private.unset_fake_temporarily():
+            tensor = torch.tensor(number, dtype=_held_as(dtype), device="cpu")
+        return expand(constant(tensor), shape)
     require(dtype != torch.bool, "a size is taken as a truth value")
     return expand(convert(reshape(count(number, 1), ()), dtype), shape)
 

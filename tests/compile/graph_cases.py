@@ -9,6 +9,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
+import dilconv
 from dilconv import _passes as passes
 from dilconv._compile.inductor import decompositions
 from dilconv._passes import nodes
@@ -77,6 +78,36 @@ def assert_same(actual, expected):
         assert _strides(mine) == _strides(theirs)
         error = (mine.double() - theirs.double()).norm()
         assert error <= TOLERANCES.get(theirs.dtype, 0) * theirs.double().norm()
+
+
+def assert_accurate(actual, eager, exact):
+    """As close to float64 as our limits ask, or within 10 times the eager model's own error."""
+    for mine, stock, true in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):
+        assert (mine.shape, mine.dtype, _strides(mine)) == (
+            stock.shape,
+            stock.dtype,
+            _strides(stock),
+        )
+        error, usual = ((each.double() - true).norm() for each in (mine, stock))
+        assert error <= max(TOLERANCES.get(stock.dtype, 0) * true.double().norm(), 10 * usual)
+
+
+def frozen(model, **settings):
+    return torch.compile(model, backend="dilconv", options={"freeze": True}, **settings)
+
+
+# The ways to run a model for inference, each made from the model and its inputs.
+ROUTES = {
+    "fuse": lambda model, *_: dilconv.fuse(model),
+    "live": lambda model, *_: torch.compile(copy.deepcopy(model), backend="dilconv"),
+    "program": lambda model, *inputs: dilconv.fuse(torch.export.export(model, inputs)).module(),
+}
+
+
+def left_to_torch(fast, *inputs):
+    """The ops of a captured model that are no native steps."""
+    rows = dilconv.explain(fast, *inputs)
+    return [row.op for row in rows if row.algorithm == "torch"]
 
 
 def _strides(tensor):

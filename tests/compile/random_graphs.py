@@ -31,7 +31,55 @@ _RESHAPES = [
     lambda x: F.interpolate(x, scale_factor=2),
     lambda x: 1 - x / 3,
     lambda x: x.clone(),
+    lambda x: F.interpolate(x, scale_factor=2.1),
+    lambda x: F.interpolate(x, scale_factor=1.15),
+    lambda x: F.pad(x, (1, 2) * (x.dim() - 2), "reflect"),
+    lambda x: x[..., 1:-1].tanh(),
+    lambda x: torch.ops.foreign.relu(x),
+    lambda x: torch.ops.foreign.mul(x, 2.0),
 ]
+
+
+def _spatial(x):
+    return list(range(2, x.dim()))
+
+
+def _min_max(x):
+    lo, hi = x.amin(_spatial(x), keepdim=True), x.amax(_spatial(x), keepdim=True)
+    return (x - lo) / (hi - lo + 1e-8)
+
+
+def _z_score(x):
+    return (x - x.mean(_spatial(x), keepdim=True)) / (x.std(_spatial(x), keepdim=True) + 1e-3)
+
+
+# Another library's ops, which only share their names with ATen's.
+_foreign = torch.library.Library("foreign", "DEF")
+for _schema, _function in {
+    "relu(Tensor x) -> Tensor": torch.abs,
+    "gelu(Tensor x) -> Tensor": torch.neg,
+    "mul(Tensor x, float y) -> Tensor": torch.add,
+}.items():
+    _name = _foreign.define(_schema)
+    _foreign.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"foreign::{_name}", _function, lib=_foreign)
+    torch.library.register_autograd(
+        f"foreign::{_name}",
+        lambda ctx, grad, n=_schema.count(","): (grad, *[None] * n),
+        lib=_foreign,
+    )
+
+
+def _with_troubles(x, choose):
+    """Real data's: a large mean, a constant channel or outliers. Also what a model does about it."""
+    trouble = choose.choice(["none", "mean", "constant", "outliers"])
+    if trouble == "mean":
+        return x * 30 + 101325, choose.choice([lambda x: (x - 101325) / 32, _z_score])
+    if trouble == "constant":
+        x = x * 40 + 128
+        x[:, -1] = 255
+        return x, choose.choice([_min_max, _z_score])
+    return x.masked_fill(torch.rand_like(x) < 0.01 * (trouble == "outliers"), -9999), None
 
 
 class RandomGraph(nn.Module):
@@ -44,6 +92,7 @@ class RandomGraph(nn.Module):
         rank = choose.choice([1, 2, 2, 3])
         sizes = [choose.randint(4, 7) for _ in range(rank)]
         self.input = torch.randn(choose.randint(1, 2), choose.choice([3, 8]), *sizes)
+        self.input, self.normalise = _with_troubles(self.input, choose)
         if choose.random() < 0.3 and rank > 1:
             self.input = self.input.movedim(1, -1).contiguous().movedim(-1, 1)
         self.layers, self.steps = nn.ModuleList(), []
@@ -82,9 +131,13 @@ class RandomGraph(nn.Module):
             padding = choose.choice([0, taps // 2 * gap, taps // 2 * gap, (taps - 1) * gap])
             geometry = choose.choice([1, 1, 1, 2]), padding, gap, groups
             return layer("Conv", channels, outputs, taps, *geometry, choose.random() < 0.5), []
+        if kind == "a" and choose.random() < 0.15:
+            return trained(nn.PReLU(choose.choice([1, channels]))), []
         if kind == "t":
             return layer("ConvTranspose", channels, 8, 3, choose.randint(1, 2), 1), []
         if kind == "n":
+            if choose.random() < 0.2:
+                return _z_score, []
             norms = layer("BatchNorm", channels), layer("InstanceNorm", channels, affine=True)
             return trained(choose.choice([norms[0], *norms, nn.GroupNorm(1, channels)])), []
         if kind == "p":
@@ -105,7 +158,7 @@ class RandomGraph(nn.Module):
         return isinstance(self.layers[-1], nn.modules.conv._ConvNd)
 
     def forward(self, x):
-        values = [x]
+        values = [self.normalise(x) if self.normalise else x]
         for function, source, others in self.steps:
             function = self.layers[function] if isinstance(function, int) else function
             values.append(function(values[source], *(values[i] for i in others)))

@@ -1,8 +1,9 @@
-"""`torch.compile(backend="dilconv")` as users call it. Inductor compiles in these tests."""
+"""`torch.compile(backend="dilconv")` as users call it. Inductor compiles for training."""
 
 import collections
 import copy
 import gc
+import os
 import resource
 import subprocess
 import sys
@@ -10,19 +11,15 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_cases import Model, assert_same, check, step, trained
+from graph_cases import Model, assert_same, check, frozen, step, trained
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import dilconv
-from dilconv._compile.inductor import freezing
+from dilconv._compile import weights
 
 slow = pytest.mark.slow
-
-
-def frozen(model, **settings):
-    return torch.compile(model, backend="dilconv", options={"freeze": True}, **settings)
 
 
 def block(width=8):
@@ -57,7 +54,7 @@ def test_training_runs_our_kernels_in_both_directions():
     with torch.profiler.profile() as profile:
         step(model, fast, [x])
     names = {event.name for event in profile.events()}
-    assert {"dilconv::conv_weight_grad", "dilconv::window_scatter"} <= names
+    assert {"dilconv::chain_weight_grad", "dilconv::window_scatter"} <= names
     assert not [name for name in names if name.startswith(("aten::conv", "aten::max_pool"))]
 
 
@@ -69,6 +66,9 @@ def test_training_runs_our_kernels_in_both_directions():
         {"scale_factor": (1.7, 3), "mode": "bilinear"},
         {"size": (9, 7), "mode": "nearest"},
         {"scale_factor": 0.5, "mode": "bilinear"},
+        {"scale_factor": (2.15, 2.12), "mode": "nearest"},
+        {"scale_factor": (1.15, 1.7), "mode": "nearest"},
+        {"scale_factor": (1.15, 1.7), "mode": "bilinear"},
         {"scale_factor": 2, "mode": "trilinear"},
     ],
     ids=str,
@@ -101,6 +101,20 @@ def test_autocast():
     assert_same(*(torch.autograd.grad(y.sum(), model[3].weight)[0].bfloat16() for y in outputs))
 
 
+@slow
+def test_a_second_process_finds_the_graph_in_inductor_s_cache(tmp_path):
+    program = (
+        "import torch; from torch._dynamo.utils import counters;"
+        "net = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.MaxPool2d(2));"
+        "torch.compile(net, backend='dilconv')(torch.ones(1, 2, 4, 4)).sum().backward();"
+        "print(counters['aot_autograd']['autograd_cache_hit'],"
+        " counters['inductor']['fxgraph_cache_hit'])"
+    )
+    env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    runs = [subprocess.check_output([sys.executable, "-c", program], env=env) for _ in range(2)]
+    assert [run.split() for run in runs] == [[b"0", b"0"], [b"1", b"2"]]
+
+
 def test_options_are_checked():
     for options, message in (({"freeze": "no"}, "True or False"), ({"frieze": True}, "frieze")):
         with pytest.raises(RuntimeError, match=message):
@@ -108,16 +122,6 @@ def test_options_are_checked():
 
 
 class TestFreeze:
-    @torch.no_grad()
-    def test_each_compiled_model_keeps_the_weights_that_it_first_saw(self):
-        model, other, x = block(), block(), image()
-        fast, expected = frozen(model), model(x)
-        assert_same(fast(x), expected)
-        assert_same(frozen(other)(x), other(x))  # Dynamo runs the same graph
-        model.load_state_dict(other.state_dict())
-        assert_same(fast(x), expected)
-        assert_same(frozen(model)(x), other(x))
-
     def test_a_call_that_needs_gradients_is_refused(self):
         with pytest.raises(RuntimeError, match=r"needs gradients.*no_grad"):
             frozen(block())(image())
@@ -133,16 +137,16 @@ class TestFreeze:
     @torch.no_grad()
     def test_input_sizes_share_constants_which_die_with_the_model(self):
         gc.collect()
-        before, model = len(freezing._shared), block()
+        before, model = len(weights._shared), block()
         fast, counts = frozen(model), []
         for side in (10, 13, 21):  # static, then dynamic
             x = image(side)
             assert_same(fast(x), model(x))
-            counts.append(len(freezing._shared))
+            counts.append(len(weights._shared))
         assert counts[0] == counts[-1] > before
         del fast, model
         gc.collect()
-        assert len(freezing._shared) == before
+        assert len(weights._shared) == before
 
     @pytest.mark.filterwarnings("ignore:.*weight_norm")
     @torch.no_grad()
@@ -163,6 +167,7 @@ class TestFreeze:
 
         branches = {"left": nn.Conv2d(8, 8, 1), "right": nn.Conv2d(8, 12, 1)}
         model, x = Model(forward, head=nn.Conv2d(20, 2, 1), **branches), image()
+        model, x = model.double(), x.double()  # which Inductor compiles
         result, (code,) = run_and_get_code(frozen(model), x)
         assert_same(result, model(x))
         assert "cpp_fused" not in code
@@ -188,8 +193,6 @@ class TestFreeze:
 
 def _deque(m, x):
     m.frames.append(m.block(x))
-    if len(m.frames) > 2:  # Dynamo itself overlooks a deque's maxlen
-        m.frames.popleft()
     return sum(m.frames)
 
 
@@ -222,7 +225,7 @@ def _views_a_sum(m, x):
 )
 @torch.no_grad()
 def test_models_with_python_of_their_own(forward, converted, freeze):
-    frames = collections.deque()
+    frames = collections.deque(maxlen=2)
     stock = Model(forward, block=block(), frames=frames, past=image(), flag=False, features=[])
     model = dilconv.convert(copy.deepcopy(stock)) if converted else copy.deepcopy(stock)
     for each in (stock, model):

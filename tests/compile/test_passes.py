@@ -51,7 +51,10 @@ class TestConvolutions:
             forward, same=nn.Conv1d(8, 8, 4, padding="same"), causal=Causal(8, 8, 3), up=up
         )
         graph = rewritten(dilconv.convert(model) if converted else model, signal(), train=True)
-        assert set(ops_on_images(graph)) - {"add", "conv_input_grad"} == {CHAIN, "conv_weight_grad"}
+        assert set(ops_on_images(graph)) - {"add", "conv_input_grad"} == {
+            CHAIN,
+            "chain_weight_grad",
+        }
 
     def test_integers_are_left_to_torch(self):
         model = Model(lambda m, x: F.conv1d(x, m.w), w=torch.ones(2, 8, 3, dtype=torch.int64))
@@ -97,9 +100,24 @@ class TestPadding:
         )
         assert all(chain.padding == [1, 1] for chain in chains_of(rewritten(model, signal())))
 
-    def test_a_layer_that_looks_ahead_stays_unpadded(self):
+    def test_what_the_model_pads_decides_which_axes_are_causal(self):
+        cases = {
+            (0, 1): lambda c, x: c(F.pad(x, (2, 0, 1, 1))),
+            (1, 0): lambda c, x: c(F.pad(x, (1, 1, 2, 0), "reflect").sin()),
+            (0, 0): lambda c, x: c(F.pad(x, (1, 1, 1, 1))),
+            (1, 1): lambda c, x: c(torch.cat([x[:, :, :2], F.pad(x, (2, 2))[..., 2:-2]], 2)),
+        }
+        convs = nn.ModuleList(nn.Conv2d(2, 2, 3) for _ in cases)
+        functions = list(cases.values())
+        model = Model(
+            lambda m, x: [f(c, x) for f, c in zip(functions, m.convs, strict=True)], convs=convs
+        )
+        found = chains_of(rewritten(model, torch.randn(1, 2, 6, 6)))
+        assert [tuple(chain.causal) for chain in found] == list(cases)
+
+    def test_a_layer_that_looks_ahead_stays_causal(self):
         model = Model(lambda m, x: m.c(F.pad(x, (2, 0))), c=conv(padding=0, dilation=2))
-        assert chains_of(rewritten(model, signal()))[0].padding == [0, 0]
+        assert chains_of(rewritten(model, signal()))[0].causal == [1]
 
     def test_a_causal_layer_trains_without_copies(self):
         model = Model(lambda m, x: m.c(x)[..., :-2].contiguous(), c=conv(padding=2))
@@ -147,6 +165,8 @@ class TestActivations:
             ("hardswish", lambda y: y * F.relu6(y + 3).div(6)),
             ("gelu", lambda y: y * 0.5 * (1 + torch.erf(y / math.sqrt(2)))),
             ("relu6", lambda y: y.clamp(0, 6)),
+            ("gelu_tanh", lambda y: F.gelu(y, approximate="tanh")),
+            ("hardsigmoid", F.hardsigmoid),
         ]
         model = side_by_side([lambda c, x, m, f=f: f(c(x)) for _, f in spellings])
         graph = rewritten(model, signal() * 5)
@@ -155,7 +175,6 @@ class TestActivations:
 
     def test_lookalikes_stay(self):
         lookalikes = [
-            lambda y: F.gelu(y, approximate="tanh"),
             lambda y: F.elu(y, 0.5),
             lambda y: y * (1.702 * y).sigmoid(),
             lambda y: y * (y > 0),
@@ -190,7 +209,7 @@ class TestGradients:
     def test_the_activation_and_bias_take_one_pass(self, activation):
         model = Model(lambda m, x: activation(m.c(x)), c=conv())
         found = set(ops_on_images(rewritten(model, signal(), train=True)))
-        assert found - {"clone"} == {CHAIN, "epilogue_grad", "conv_weight_grad"}
+        assert found - {"clone"} == {CHAIN, "epilogue_grad", "chain_weight_grad"}
 
 
 class TestPrologue:

@@ -1,11 +1,12 @@
 """Random graphs give the eager model's outputs, strides, gradients and buffers."""
 
+import copy
+
 import pytest
 import torch
-from graph_cases import assert_same, check, rewritten
+from graph_cases import ROUTES, Rewriter, assert_accurate, assert_same, step
 from random_graphs import RandomGraph
 
-import dilconv
 from dilconv._passes import nodes
 
 
@@ -14,35 +15,65 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in later)]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 54))
-def test_the_passes(seed):
-    model = RandomGraph(seed)
-    graph = rewritten(model, model.input, train=seed % 2 == 1)
-    left = [nodes.name(node) for node in graph.nodes if not nodes.is_ours(node)]
-    assert not [name for name in left if "convolution" in name or "pool" in name]
+def compare(model, ours, fast, train=False):
+    """`ours` holds the weights and buffers of `fast`."""
+    stock, exact = copy.deepcopy(model), copy.deepcopy(model).double()
+    runs = (
+        (ours, fast, model.input),
+        (stock, stock, model.input),
+        (exact, exact, model.input.double()),
+    )
+    if train:
+        results = [step(owner, call, [x]) for owner, call, x in runs]
+    else:
+        with torch.no_grad():
+            results = [(call(x), owner.total) for owner, call, x in runs]
+    assert_accurate(*results)
+    if model.input.abs().max() < 10:  # float64 may pick other cells when it resizes
+        assert_same(*results[:2])
+    ours.total.zero_()
 
 
-@pytest.mark.parametrize("seed", seeds(0, 6))
-def test_the_passes_with_dynamic_shapes(seed):
-    model = RandomGraph(seed)
-    rewritten(model, model.input, train=seed % 2 == 1, dynamic=True)
+def compile_and_compare(seed, backend, train, **settings):
+    model = RandomGraph(seed).train(train)
+    ours = copy.deepcopy(model)
+    torch.compiler.reset()
+    compare(model, ours, torch.compile(ours, backend=backend, fullgraph=True, **settings), train)
 
 
 @pytest.mark.parametrize("seed", seeds(4, 56))
-def test_exported_programs(seed, request):
-    if seed == 50:
-        reason = "torch.export predicts other strides than eager's for a channels-last conv3d"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+def test_the_passes(seed):
+    compile_and_compare(seed, rewriter := Rewriter(), seed % 2 == 1)
+    left = [nodes.name(node) for node in rewriter.graphs[0].nodes if not nodes.is_ours(node)]
+    assert not [name for name in left if "convolution" in name or "pool" in name]
+
+
+@pytest.mark.parametrize("seed", seeds(2, 10))
+def test_dynamic_shapes(seed):
+    train = seed % 3 == 1
+    compile_and_compare(seed, Rewriter() if train else "dilconv", train, dynamic=True)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 57))
+def test_exported_programs(seed):
     model = RandomGraph(seed).eval()
-    fused = dilconv.fuse(torch.export.export(model, (model.input,))).module()
-    with torch.no_grad():
-        for _ in range(2):
-            assert_same(fused(model.input), model(model.input))
-    assert_same(fused.total, model.total)
+    fused = ROUTES["program"](model, model.input)
+    for _ in range(2):
+        compare(model, fused, fused)
 
 
-@pytest.mark.parametrize("seed", seeds(0, 6))
+@pytest.mark.parametrize("seed", seeds(8, 92))
+def test_fused_models_whose_weights_change(seed):
+    model = RandomGraph(seed).eval()
+    fused = ROUTES["fuse"](model)
+    compare(model, fused, fused)
+    for mine, theirs in list(zip(fused.parameters(), model.parameters(), strict=True))[
+        seed % 2 :: 2
+    ]:
+        mine.data.copy_(theirs.data.mul_(0.75))
+    compare(model, fused, fused)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 7))
 def test_the_backend(seed):
-    model = RandomGraph(seed)
-    options = {"freeze": seed % 3 == 0}
-    check(model, model.input, backend="dilconv", train=seed % 3 == 1, options=options)
+    compile_and_compare(seed, "dilconv", seed % 3 == 1, options={"freeze": seed % 3 == 0})
