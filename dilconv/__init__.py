@@ -8,6 +8,7 @@ from dilconv._ops.descriptor import ConvolutionDescriptor
 from dilconv._runtime.explain import Report, explain
 from dilconv._runtime.library import library_paths, release_memory
 from dilconv._runtime.options import options
+from dilconv._saving import load, save
 from dilconv._stream.live import Stream, stream
 
 __version__ = "0.2.0"
@@ -20,10 +21,12 @@ __all__ = [
     "functional",
     "fuse",
     "library_paths",
+    "load",
     "nn",
     "options",
     "release_memory",
     "revert",
+    "save",
     "stream",
     "tf",
 ]

@@ -22,7 +22,7 @@ py::bytes write_file(Contents contents, const std::vector<py::bytes>& first_bloc
 }
 
 // What it holds, and each block's start and end. For a model, also the numbers of inputs and
-// outputs, and each constant's dtype, shape and strides.
+// outputs, each constant's dtype, shape and strides, and each step's layer.
 py::tuple read_file(std::string_view whole) {
   const Bytes bytes = bytes_of(whole);
   const File file = File::read(bytes);
@@ -31,13 +31,15 @@ py::tuple read_file(std::string_view whole) {
     blocks.emplace_back(block.data() - bytes.data(), block.data() + block.size() - bytes.data());
   std::pair<Index, Index> counts;
   std::vector<std::tuple<int, Shape, Shape>> layouts;
+  Names layers;
   if (file.contents == Contents::model) {
     const SavedModel model(file);
     counts = {model.inputs.size(), model.outputs.size()};
     for (const auto& [dtype, shape, order] : model.program.constants)
       layouts.emplace_back(static_cast<int>(dtype), shape, dense(shape, order));
+    for (const engine::Step& step : model.program.steps) layers.push_back(step.layer);
   }
-  return py::make_tuple(file.contents, blocks, counts, layouts);
+  return py::make_tuple(file.contents, blocks, counts, layouts, layers);
 }
 
 }  // namespace

@@ -100,8 +100,8 @@ def _conditions(program: ExportedProgram, symbols: set[Any]) -> list[Any]:
     ]
 
 
-def lower_program(program: ExportedProgram) -> tuple[bytes, list[Tensor]]:
-    """The words and constants of a native program, whose results are contiguous."""
+def lower_program(program: ExportedProgram, names: list[str]) -> tuple[bytes, list[Tensor]]:
+    """The words and constants of a native program, whose contiguous results have these names."""
     program = _traced(program, "engine")
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
@@ -119,10 +119,11 @@ def lower_program(program: ExportedProgram) -> tuple[bytes, list[Tensor]]:
             if is_op and not is_check and not lowering.is_free(node):
                 steps.add(node)
         outputs = []
-        for number, result in enumerate(node.args[0]):  # type: ignore[arg-type]
+        results = [each for each in node.args[0] if isinstance(each, fx.Node)]  # type: ignore[union-attr]
+        for number, result in enumerate(results):
             require(isinstance(nodes.value(result), Tensor), "a result is not a tensor")
             order = list(range(nodes.value(result).dim()))
-            outputs.append(steps.output(result, f"output{number}", order))  # type: ignore[arg-type]
+            outputs.append(steps.output(result, names[number], order))
         symbols = {sizes.linear_symbol(size) for _, input in inputs for size in input.shape}
         needed = [
             size for each in _conditions(program, symbols) for size in sizes.requirements(each)

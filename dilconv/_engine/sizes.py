@@ -74,7 +74,9 @@ class Sizes:
         raise UnsupportedError(f"the engine cannot compute the size {size}")
 
     def _quotient(self, numerator: Any, divisor: Any) -> int:
-        require(divisor.is_nonnegative, f"the divisor {divisor} of a size may be negative")
+        # Only requirements are written unchecked, and the engine refuses inputs that fail this.
+        is_safe = divisor.is_nonnegative or not self._checks_only
+        require(is_safe, f"the divisor {divisor} of a size may be negative")
         return self._rule("floor_divide", self(numerator), self(divisor))
 
     def _rounded(self, kind: str, real: Any) -> int:

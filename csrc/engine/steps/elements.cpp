@@ -123,7 +123,13 @@ View plan_count(const Site& site) {
   return result;
 }
 
+cpu::Resizing mode_of(const Site& site) {
+  constexpr auto kLast = static_cast<Index>(cpu::Resizing::nearest_exact);
+  return static_cast<cpu::Resizing>(site.number(0, 0, kLast));
+}
+
 Type infer_resize(const Site& site) {
+  mode_of(site), site.number(1, 0, 1);
   Shape shape = site.floats(0);
   const Index rank = site.step.sizes.size();
   site.require(rank >= 1 && rank <= kAxes && std::ssize(shape) == rank + 2,
@@ -154,8 +160,7 @@ View plan_resize(const Site& site) {
   source = planner.as_plain(site, source);
   cpu::ResizeProblem problem{source.shape[0],       source.shape[1],       {},
                              source.conv_strides(), result.conv_strides(), last};
-  const auto mode = static_cast<cpu::Resizing>(
-      site.number(0, 0, static_cast<Index>(cpu::Resizing::nearest_exact)));
+  const cpu::Resizing mode = mode_of(site);
   for (int a = 0; a < kAxes; ++a) {
     const int axis = a - (kAxes - rank);
     problem.axes[a] = axis < 0

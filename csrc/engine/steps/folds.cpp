@@ -69,6 +69,7 @@ Type infer_moments(const Site& site) {
   const Shape& shape = site.floats(0);
   site.require(shape.size() >= 3 && shape.size() <= 2 + kAxes && element_count(shape) > 0,
                "it takes 1 to 3 spatial axes");
+  site.require(site.inputs() == 1, "it takes one input");
   const Index groups = site.number(0, 1, shape[1]);
   site.require(shape[1] % groups == 0, "the groups must divide the channels");
   return {DType::float32, {2, site.number(1, 0, 1) ? shape[0] : 1, groups}};
@@ -94,6 +95,7 @@ View plan_moments(const Site& site) {
 Type infer_layer_norm(const Site& site) {
   const Shape& shape = site.floats(0);
   site.require(!shape.empty(), "it takes at least one axis");
+  site.require(site.real(0) >= 0, "epsilon must not be negative");
   for (const Index i : {1, 2}) {
     site.require(!site.has(i) || site.floats(i) == Shape{shape.back()},
                  "a weight or bias has another size");

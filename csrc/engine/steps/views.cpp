@@ -9,6 +9,7 @@ namespace {
 DimOrder axes_of(const Site& site) { return {site.step.numbers.begin(), site.step.numbers.end()}; }
 
 Type infer_permute(const Site& site) {
+  site.require(site.inputs() == 1, "it takes one input");
   Type result = site.type(0);
   for (int a = 0; a < result.rank(); ++a)
     result.shape[a] = site.type(0).shape[site.axis(a, result)];
