@@ -1,6 +1,7 @@
 """Every test runs on the native kernels, from a fixed seed, into poisoned results."""
 
 import json
+import logging.handlers
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,23 @@ for _name in ("load", "save", "script", "trace"):
 def _native_kernels():
     with dilconv.options._override_state(vendor=False, poison=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_failed_capture():
+    """A fused model whose graph we fail to compile still runs, so only the log would tell."""
+    log, handler = (
+        logging.getLogger("torch._dynamo.convert_frame"),
+        logging.handlers.BufferingHandler(99),
+    )
+    log.addHandler(handler)
+    yield
+    log.removeHandler(handler)
+    assert not [
+        text
+        for record in handler.buffer
+        if "BackendCompilerFailed" in (text := record.getMessage())
+    ]
 
 
 @pytest.fixture(params=DEVICES)

@@ -141,7 +141,7 @@ class Vectors:
         build, like, dtype = self._build, self._like, accumulator(self._like.dtype)
         if not isinstance(operand, fx.Node):
             return build(aten.full.default, self._shape, operand, dtype=dtype, device=like.device)
-        if not is_per_channel(operand, like):
+        if len(self._shape) == 2 and not is_per_channel(operand, like):
             operand = build(aten.reshape.default, operand, [self._shape[0], -1])
         elif nodes.value(operand).dim() != 1:
             operand = build(aten.reshape.default, operand, [-1])

@@ -65,13 +65,13 @@ for _schema, _function in {
     torch.library.register_fake(f"foreign::{_name}", _function, lib=_foreign)
     torch.library.register_autograd(
         f"foreign::{_name}",
-        lambda ctx, grad, n=_schema.count(","): (grad, *[None] * n),
+        lambda ctx, grad: (grad, None)[: len(ctx.needs_input_grad)],
         lib=_foreign,
     )
 
 
 def _with_troubles(x, choose):
-    """Real data's: a large mean, a constant channel or outliers. Also what a model does about it."""
+    """A large mean, a constant channel or outliers, and what a model does about it."""
     trouble = choose.choice(["none", "mean", "constant", "outliers"])
     if trouble == "mean":
         return x * 30 + 101325, choose.choice([lambda x: (x - 101325) / 32, _z_score])

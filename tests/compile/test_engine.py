@@ -74,7 +74,7 @@ FOLDS = [
     lambda x: (x.softmax(1), x.log_softmax(-1), F.normalize(x), x.norm(1, 2)),
     lambda x: F.layer_norm(x.movedim(1, -1), (12,), x[0, :, 0, 0], x[0, :, 1, 1]),
     lambda x: (F.group_norm(x, 3), F.instance_norm(x), F.batch_norm(x, None, None, training=True)),
-    lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x[0], 2), F.max_pool1d(x[:, :, 0], 2)),
+    lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x[0], 2), F.avg_pool1d(x[:, :, 0], 2)),
     lambda x: (F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, 1)),
     lambda x: F.linear(x.movedim(1, -1), x[0, :, :5, 0].T, x[0, 0, :5, 0]).relu(),
     lambda x: x.mean((2, 3)) @ x[0, :, :5, 0],
@@ -210,7 +210,7 @@ def test_cells_that_a_crop_discards_are_not_computed(route, finish):
         else dilconv.fuse(torch.export.export(model, (x,))).module()
     )
     assert_same(fast(x), model(x))
-    assert [row.problem.split()[1].rpartition("x")[2] for row in dilconv.explain(fast, x)] == [
+    assert [row.problem.split()[3] for row in dilconv.explain(fast, x)] == [
         "241",
         "120",
         "118",

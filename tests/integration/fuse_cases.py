@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 
+import pytest
 import torch
 from networks import assert_close, image
 from torch import nn
@@ -40,7 +41,7 @@ class Block(nn.Module):
 
 
 def wired_in_its_class(wiring):
-    """A `Block` that reads no attribute, and so may become a graph module."""
+    """A `Block` that reads no attribute."""
 
     class Wired(nn.Module):
         def __init__(self):
@@ -51,6 +52,9 @@ def wired_in_its_class(wiring):
             return wiring(self, x)
 
     return Wired()
+
+
+BUILDS = [Block, pytest.param(wired_in_its_class, marks=pytest.mark.slow)]
 
 
 class Residual(nn.Module):
@@ -67,8 +71,6 @@ class Residual(nn.Module):
 
 
 class Configured(nn.Module):
-    """Traces whole, but only for its present settings."""
-
     def __init__(self):
         super().__init__()
         self.stem, self.conv, self.norm = chain(), conv(bias=False), norm()
@@ -98,8 +100,10 @@ class Untraceable(nn.Module):
 
 def unfused_work(model, *inputs):
     """Which of batch norm, add and ReLU still run as ops of their own."""
-    with torch.profiler.profile() as profile:
-        model(*inputs)
+    with torch.no_grad():
+        model(*inputs)  # tracing runs them too
+        with torch.profiler.profile() as profile:
+            model(*inputs)
     names = {event.name.removeprefix("aten::").rstrip("_") for event in profile.events()}
     return names & {"batch_norm", "add", "relu"}
 

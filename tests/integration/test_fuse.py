@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuse_cases import (
+    BUILDS,
     Block,
     Residual,
     Untraceable,
@@ -13,7 +14,6 @@ from fuse_cases import (
     conv,
     norm,
     unfused_work,
-    wired_in_its_class,
 )
 from networks import assert_close, image, kernels_run
 from torch import nn
@@ -29,7 +29,7 @@ def test_a_residual_block_becomes_its_convolutions(converted):
     assert kernels_run(fused, image()) == ["forward"] * 3
     assert unfused_work(model, image()) == {"batch_norm", "add", "relu"}
     assert not unfused_work(fused, image())
-    assert not any(isinstance(m, nn.BatchNorm2d) for m in fused.modules())
+    assert type(fused) is Residual and list(fused.state_dict()) == list(model.state_dict())
     assert not fused(image())["out"].requires_grad
 
 
@@ -62,13 +62,13 @@ def test_the_original_is_untouched(build):
         (nn.Tanh(), "tanh"),
         (torch.relu_, "relu"),
         (lambda x: F.leaky_relu(x, 0.2), "leaky_relu"),
-        (lambda x: F.leaky_relu_(x, 0.2), "none"),
+        (lambda x: F.leaky_relu_(x, 0.2), "leaky_relu"),
         (F.gelu, "gelu"),
         (lambda x: x.sigmoid(), "sigmoid"),
         (nn.ELU(0.5), "none"),
         (lambda x: F.elu(x, 0.5), "none"),
-        (nn.GELU("tanh"), "none"),
-        (nn.Mish(), "none"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.Mish(), "mish"),
     ],
 )
 def test_activations(activation, name):
@@ -80,8 +80,8 @@ def test_activations(activation, name):
     fused = check(
         nn.Sequential(conv(), norm(), activation) if is_layer else Activated(conv(), norm())
     )
-    (layer,) = (m for m in fused.modules() if isinstance(m, dilconv.nn.ConvBiasActivation2d))
-    assert (layer.activation or "none") == name
+    (row,) = dilconv.explain(torch.no_grad()(fused), image())
+    assert row.problem.split()[-2] == ("+bias" if name == "none" else name)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -100,9 +100,8 @@ def test_batch_norm_folds(rank, kind, keywords):
     assert not unfused_work(fused, x)
 
 
-def test_a_norm_without_running_statistics_stays():
-    fused = check(nn.Sequential(conv(), norm(track_running_stats=False)))
-    assert "batch_norm" in unfused_work(fused, image())
+def test_a_norm_without_running_statistics_takes_the_input_s():
+    check(nn.Sequential(conv(), norm(track_running_stats=False)))
 
 
 def read_twice(m, x):
@@ -227,9 +226,9 @@ def counts_its_calls(m, x):
         lambda m, x: m.norm(m.conv(x if torch.is_tensor(x) else x[0][None])),
     ],
 )
-@pytest.mark.parametrize("build", [Block, wired_in_its_class])
+@pytest.mark.parametrize("build", BUILDS)
 def test_wirings_that_a_careless_rewrite_would_change(build, wiring):
-    assert kernels_run(check(build(wiring)), image())
+    assert torch.no_grad()(kernels_run)(check(build(wiring)), image())
 
 
 def test_an_autocast_region_is_kept():

@@ -12,7 +12,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_cases import Block, chain, check, conv, norm, unfused_work, wired_in_its_class
+from fuse_cases import BUILDS, Block, chain, check, conv, norm, unfused_work, wired_in_its_class
 from networks import assert_close, image
 from torch import nn
 
@@ -112,7 +112,7 @@ def tries_a_setting(m, x):
         (lambda m, x: m.body(x) * (2 if torch.is_grad_enabled() else 3), None),
     ],
 )
-@pytest.mark.parametrize("build", [Block, wired_in_its_class])
+@pytest.mark.parametrize("build", BUILDS)
 def test_state_goes_on_changing(build, wiring, state):
     stock = build(wiring).eval()
     stock.body, stock.state = chain().eval(), copy.deepcopy(state)

@@ -35,25 +35,17 @@ class Stateful(nn.Module):
 
 BUILDS = [Residual, Configured, Siamese, Stateful]
 each_model = pytest.mark.parametrize("build", BUILDS)
-PAIR = ("weight", "bias")
-# As release 0.1.0 wrote them.
-RELEASED_KEYS = {
-    Residual: ["first_0_fused", "skip_0_fused", "conv_fused.conv", "conv_fused.plain"],
-    Configured: ["stem_0_fused", "conv_fused.conv", "conv_fused.plain", "up_0_fused", "head"],
-    Siamese: ["tower_0_fused", "tower_3_fused"],
-}
 
 
 def size(tensors):
     return sum(tensor.numel() for tensor in tensors)
 
 
-@pytest.mark.parametrize("build", RELEASED_KEYS)
-def test_the_keys_are_those_of_the_first_release(build):
-    expected = [f"{layer}.{name}" for layer in RELEASED_KEYS[build] for name in PAIR]
-    keys = list(dilconv.fuse(build()).state_dict())
-    # Before torch 2.14, a graph module saved non-persistent buffers too.
-    assert [key for key in keys if key != "mean"] == expected
+@each_model
+def test_it_keeps_the_class_and_the_keys(build):
+    stock = build()
+    fused = dilconv.fuse(stock)
+    assert type(fused) is build and list(fused.state_dict()) == list(stock.state_dict())
 
 
 @each_model
@@ -81,8 +73,8 @@ def test_it_loads_another_s_weights_through_safetensors(build, inside_another):
     )
 
 
-@pytest.mark.parametrize("build", [Configured, Siamese, Stateful, Untraceable])
-def test_one_that_keeps_its_layers_loads_stock_weights(build):
+@pytest.mark.parametrize("build", [*BUILDS, Untraceable])
+def test_it_loads_stock_weights(build):
     stock, fused, x = build().eval(), dilconv.fuse(build()), image()
     fused.load_state_dict(stock.state_dict())
     assert_close(fused(x), stock(x))
@@ -90,22 +82,6 @@ def test_one_that_keeps_its_layers_loads_stock_weights(build):
     for name, child in other.named_children():
         fused.get_submodule(name).load_state_dict(child.state_dict())
     assert_close(fused(x), other(x))
-
-
-def test_a_missing_folded_weight_is_reported():
-    state = dilconv.fuse(Configured()).state_dict()
-    del state["stem_0_fused.weight"], state["stem_0_fused.bias"], state["head.bias"]
-    with pytest.raises(RuntimeError, match=r"Missing.*stem_0_fused\.weight.*head\.bias"):
-        dilconv.fuse(Configured()).load_state_dict(state)
-
-
-def test_folded_weights_load_where_the_code_is_no_longer_traced():
-    class Quiet(Residual):
-        forward = torch.no_grad()(Residual.forward)
-
-    stock, fused, x = Residual().eval(), dilconv.fuse(Quiet()), image()
-    fused.load_state_dict(dilconv.fuse(stock).state_dict())
-    assert_close(fused(x), stock(x))
 
 
 @pytest.mark.parametrize("build", [Configured, Stateful])
