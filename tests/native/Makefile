@@ -1,5 +1,5 @@
 # Tests of the kernels that need no torch. Each NAME_test.cpp is written over harness.h and linked
-# against every back end:
+# against every back end that has its kernels:
 #
 #   make cpu        the CPU kernels, under AddressSanitizer and UBSan
 #   make threads    the convolutions on up to 64 threads, under those and under ThreadSanitizer
@@ -22,15 +22,18 @@ PYTHON ?= python3
 ARM_CASES ?= 168
 
 TESTS := $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
-CUDA_TESTS := $(TESTS) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
+CUDA_TESTS := $(filter-out steps,$(TESTS)) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
 SUPPORT := checker geometries reference tensor
 CPU_SOURCES := $(shell cd $(CSRC) && find cpu -name '*.cpp')
+# No NAME_test.cpp runs the stream's kernels.
+TESTED := $(filter-out cpu/stream/%,$(CPU_SOURCES))
 CUDA_SOURCES := $(shell cd $(CSRC) && find cuda -name '*.cu' -o -path 'cuda/*.cpp')
 vpath %.cpp $(CSRC)
 vpath %.cu $(CSRC)
 
 INCLUDES := -I. -I$(CSRC)
-HOST := -std=c++20 -ffp-contract=off -Wall -Wextra -Werror -Wno-psabi -pthread -MMD -MP $(INCLUDES)
+HOST = -std=c++20 -ffp-contract=off -Wall -Wextra -Werror -Wno-psabi -pthread -MMD -MP $(INCLUDES) \
+       $(PRECOMPILED)
 # AddressSanitizer already stops a wild access, which is all that UBSan's checks of every pointer
 # would add, at twice the compile time.
 SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
@@ -40,10 +43,14 @@ DEVICE := -std=c++20 --expt-relaxed-constexpr -Werror all-warnings -MMD -MP $(IN
           -DDILCONV_TEST_CUDA
 
 objects = $(patsubst %,$(BUILD)/$1/%.o,$(basename $2))
+# The sources in $2 that are compiled for the instruction sets $1, and the convolutions' among them.
+of_targets = $(filter $(foreach target,$1,%/$(target).cpp),$2)
+conv_kernels = $(filter cpu/conv/%,$(call of_targets,$1,$(TESTED)))
+DRIVERS := $(filter-out $(call of_targets,generic avx2 avx512 neon,$(CPU_SOURCES)),$(CPU_SOURCES))
 RUNTIME := $(call objects,runtime,$(wildcard emulator/*.cpp))
 # The code under test is linked first, so that its sanitized copy of an inline function is kept.
 PLAIN := $(call objects,plain,$(SUPPORT) harness_host)
-CPU := $(call objects,cpu,$(CPU_SOURCES) configurations) $(PLAIN)
+CPU := $(call objects,cpu,$(TESTED) configurations) $(PLAIN)
 EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(RUNTIME)
 
 .PHONY: check cpu threads arm emulated gpu faults python-library compile clean
@@ -53,7 +60,7 @@ EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(R
 check: ARM_ARGS = $(ARM_CASES)
 check: emulated cpu threads arm compile faults
 cpu: $(TESTS:%=cpu-%)
-arm: $(TESTS:%=arm-%)
+arm: $(TESTS:%=arm-%) $(call objects,arm,$(call of_targets,neon,$(CPU_SOURCES)))
 emulated: $(CUDA_TESTS:%=emulated-%)
 gpu: $(CUDA_TESTS:%=gpu-%)
 
@@ -68,7 +75,10 @@ gpu-%: $(BUILD)/gpu/%_test
 
 $(BUILD)/cpu/%_test: $(CPU) $(BUILD)/cpu/%_test.o
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) configurations harness_host $(CPU_SOURCES))
+# `make cpu` tests the portable kernels, so aarch64 runs only NEON's.
+ARM := $(filter-out $(call conv_kernels,generic) $(call of_targets,avx2 avx512,$(TESTED)),$(TESTED))
+$(BUILD)/arm/configurations.o: HOST += -DDILCONV_TEST_WITHOUT_GENERIC
+$(BUILD)/arm/%_test: $(call objects,arm,%_test $(SUPPORT) configurations harness_host $(ARM) without_generic)
 	$(ARM_CXX) -static -pthread $^ -o $@
 $(BUILD)/emulated/%_test: $(EMULATED) $(BUILD)/emulated/%_test.o
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
@@ -80,16 +90,31 @@ $(BUILD)/gpu/primitives_test: $(GPU) $(BUILD)/gpu/primitives_test.o
 	$(NVCC) -arch=$(GPU_ARCH) $^ -o $@
 
 # Compiling takes far longer than running, so each file gets no more flags than it needs. Vector
-# kernels move their data by memcpy, so no access of theirs can be misaligned. Those for AVX-512
-# need only link on a processor that lacks it.
+# kernels move their data by memcpy, so no access of theirs can be misaligned, and they compile far
+# faster with their checks as calls. Those for AVX-512 need only link on a processor that lacks it.
 CHECKED = $(SANITIZE) -Og
-matching = $(call objects,cpu,$(filter $1,$(CPU_SOURCES)))
-$(call matching,%/generic.cpp %/avx2.cpp %/avx512.cpp %/neon.cpp): \
-  CHECKED = $(SANITIZE) -O1 -fno-sanitize=alignment -fno-sanitize-address-use-after-scope
+kernels = $(call objects,cpu,$(call of_targets,$1,$(CPU_SOURCES)))
+$(call kernels,generic avx2 avx512 neon): \
+  CHECKED = $(SANITIZE) -O1 -fno-sanitize=alignment -fno-sanitize-address-use-after-scope \
+            --param asan-instrumentation-with-call-threshold=0
 ifeq ($(shell grep -s -m1 -o avx512f /proc/cpuinfo),)
-$(call matching,%/avx512.cpp): CHECKED = -O0
+$(call kernels,avx512): CHECKED = -O0
 endif
 $(call objects,cpu,$(TESTS:=_test)) $(call objects,emulated,$(TESTS:=_test)): CHECKED = -g1 -O1
+
+# Makes the objects $2 of the build $1 start from standard.h, precompiled by the command $3.
+define precompile
+$(call objects,$1,$2): $(BUILD)/$1/standard.h.gch
+$(call objects,$1,$2): private PRECOMPILED = -include $(BUILD)/$1/standard.h
+$(BUILD)/$1/standard.h.gch: standard.h
+	@mkdir -p $$(@D)
+	cp $$< $$(@D)
+	$3 -std=c++20 -pthread -x c++-header $$(@D)/$$< -o $$@
+endef
+$(eval $(call precompile,cpu,$(DRIVERS),$(CXX) $$(SANITIZE) -Og))
+$(eval $(call precompile,emulated,$(CUDA_SOURCES),$(CXX) $$(SANITIZE) -Og))
+$(eval $(call precompile,raced,$(DRIVERS),$(CXX) -g1 -fsanitize=thread -Og))
+$(eval $(call precompile,arm,$(DRIVERS),$(ARM_CXX) -O1))
 
 $(BUILD)/cpu/%.o: %.cpp
 	@mkdir -p $(@D)
@@ -100,6 +125,12 @@ $(BUILD)/plain/%.o: %.cpp
 $(BUILD)/arm/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(ARM_CXX) $(HOST) -O1 -c $< -o $@
+$(BUILD)/arm/without_%.o: left_out.cpp
+	@mkdir -p $(@D)
+	$(ARM_CXX) $(HOST) -DDILCONV_LEFT_OUT=$* -c $< -o $@
+$(BUILD)/plain/without_%.o: left_out.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(HOST) -DDILCONV_LEFT_OUT=$* -c $< -o $@
 $(BUILD)/runtime/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(CXX) $(HOST) -O2 -fPIC -fcf-protection=none -c $< -o $@
@@ -107,13 +138,14 @@ $(BUILD)/runtime/%.o: %.cpp
 # every_thread.cpp takes the place of the configurations, and wraps the task runner. Races are in
 # the drivers, so ThreadSanitizer gets only the portable kernels. It needs fixed addresses.
 THREAD_CASES ?= 24
-THREADED := every_thread $(filter-out %/threads.cpp,$(CPU_SOURCES))
-RACED := $(filter-out cpu/window/% cpu/stream/% %/avx2.cpp %/avx512.cpp %/neon.cpp,$(THREADED))
+THREADED := every_thread $(filter-out %/threads.cpp,$(TESTED))
+RACED := $(filter-out cpu/window/% cpu/steps/% $(call conv_kernels,avx2 avx512 neon),$(THREADED))
 threads: $(BUILD)/cpu/every_thread $(BUILD)/raced/every_thread
 	$(foreach program,$^,setarch -R $(program) $(or $(ARGS),$(THREAD_CASES)) &&) true
 $(BUILD)/cpu/every_thread: $(call objects,cpu,$(THREADED) conv_test) $(PLAIN)
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
-$(BUILD)/raced/every_thread: $(call objects,raced,$(RACED)) $(BUILD)/cpu/conv_test.o $(PLAIN)
+$(BUILD)/raced/every_thread: $(call objects,raced,$(RACED)) $(BUILD)/cpu/conv_test.o $(PLAIN) \
+    $(call objects,plain,without_avx2 without_avx512 without_neon)
 	$(CXX) -fsanitize=thread -pthread $^ -o $@
 $(BUILD)/raced/%.o: %.cpp
 	@mkdir -p $(@D)
@@ -122,7 +154,7 @@ $(BUILD)/raced/%.o: %.cpp
 define cuda_rules
 $(BUILD)/emulated/%.o: %.$1
 	@mkdir -p $$(@D)
-	$(CXX) $(EMULATE) $$(CHECKED) -c $$< -o $$@
+	$(CXX) $(EMULATE) $$(PRECOMPILED) $$(CHECKED) -c $$< -o $$@
 $(BUILD)/python/%.o: %.$1
 	@mkdir -p $$(@D)
 	$(CXX) $(EMULATE) -O1 -fPIC -fvisibility=hidden $$(TORCH_FLAGS) -c $$< -o $$@

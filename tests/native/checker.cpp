@@ -67,11 +67,15 @@ void for_each_accepting(const std::string& category, const std::string& descript
   if (!direct_accepts) fail("direct declines");
 }
 
+bool transforms_tiles(const Plan& plan) {
+  return plan.algorithm == "winograd" || plan.algorithm == "fft";
+}
+
 double error_limit(DType dtype, const Plan& plan) {
   if (dtype == DType::float64) return 1e-12;
   if (dtype == DType::bfloat16) return 8e-3;
   if (dtype == DType::float16 || plan.variant.starts_with("tf32")) return 1e-3;
-  return plan.algorithm == "winograd" ? 1e-5 : 3e-6;
+  return transforms_tiles(plan) ? 1e-5 : 3e-6;
 }
 
 void compare(const char* name, const Tensor& actual, const Values& expected, DType dtype,
@@ -83,7 +87,8 @@ void compare(const char* name, const Tensor& actual, const Values& expected, DTy
   for (std::size_t i = 0; i < values.size(); ++i) {
     const double wanted = limit > 0 ? expected[i] : round_to(dtype, expected[i]);
     if (std::isnan(wanted) && std::isnan(values[i])) continue;
-    if (limit > 0 ? std::isnan(wanted - values[i]) : wanted != values[i]) {
+    if (std::isinf(wanted) && wanted == values[i]) continue;
+    if (limit > 0 ? !std::isfinite(wanted - values[i]) : wanted != values[i]) {
       std::snprintf(fault, sizeof fault, "%s[%zu] is %.9g, not %.9g", name, i, values[i], wanted);
       return fail(fault);
     }

@@ -19,12 +19,16 @@ void for_each_accepting(const std::string& category, const std::string& descript
                         const std::vector<Plan>& plans,
                         const std::function<void(const Plan&)>& check);
 
+// Such a plan rounds even sums of small numbers, unless they are all integers.
+bool transforms_tiles(const Plan& plan);
+
 // The documented relative L2 error.
 double error_limit(DType dtype, const Plan& plan);
 
 // With a `limit` of 0, `actual` must equal `expected` rounded to `dtype`. Otherwise the L2 error
 // may be `limit` times the norm of `expected`, or times `least_norm` where terms have cancelled.
-// Either way NaN must lie just where it is expected, and nothing be written between elements.
+// Either way NaN and infinities must lie just where they are expected, and nothing be written
+// between elements.
 void compare(const char* name, const Tensor& actual, const Values& expected, DType dtype,
              double limit, double least_norm = 0);
 

@@ -12,6 +12,9 @@ std::vector<Configuration> configurations(int turn) {
 #else
   std::vector<Configuration> all;
   for (Isa isa : cpu::available_isas()) {
+#ifdef DILCONV_TEST_WITHOUT_GENERIC
+    if (isa == Isa::generic) continue;
+#endif
     for (bool dot_products : {true, false}) {
       if (isa == Isa::generic && !dot_products) continue;
       settings.isa = isa;

@@ -5,7 +5,10 @@
 #include <map>
 
 #include "checker.h"
+#include "cpu/runtime/moments.h"
+#include "epilogue_grad_case.h"
 #include "geometries.h"
+#include "operands.h"
 #include "reference.h"
 
 namespace dilconv::test {
@@ -22,30 +25,6 @@ constexpr int kCases = 480;
 constexpr bool kOnCpu = true;
 #endif
 
-DType draw_float_type(Random& random) {
-  return random.pick({DType::float32, DType::float32, DType::float32, DType::bfloat16,
-                      DType::bfloat16, DType::float16, DType::float64});
-}
-
-DType scalar_type(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
-
-// Mostly the format that the case's other tensors have.
-Format draw_format(Format usual, bool written, Random& random) {
-  if (!random.one_in(4)) return usual;
-  return random.pick({Format::channels_first, Format::channels_last, Format::scattered,
-                      written ? Format::scattered : Format::broadcast});
-}
-
-Tensor make_vector(DType dtype, Index size, Random& random) {
-  return Tensor(scalar_type(dtype), {1, size, 1, 1, 1}, Format::channels_first, random);
-}
-
-double norm_of(const Values& values) {
-  double sum = 0;
-  for (double value : values) sum += std::isnan(value) ? 0 : value * value;
-  return std::sqrt(sum);
-}
-
 struct alignas(kWorkspaceAlignment) Aligned {
   char bytes[kWorkspaceAlignment];
 };
@@ -60,14 +39,17 @@ class ConvCase {
   explicit ConvCase(unsigned seed, ConvProblem (*draw)(Random&) = nullptr)
       : random_(seed), p_(draw ? draw(random_) : draw_geometry(seed % kFamilies, random_)) {
     p_.pass = static_cast<Pass>(seed / kFamilies % 3);
+    for (bool& causal : p_.causal) causal = kOnCpu && random_.one_in(3);
     quantized_ = p_.pass == Pass::forward && random_.one_in(4);
     p_.dtype = quantized_ ? DType::int8 : draw_float_type(random_);
     integers_ = quantized_ || !random_.one_in(3);
-    // Halves are as exact as integers, but only integers make Winograd count.
+    // Halves are as exact as integers, but only integers make the tiled algorithms count.
     unit_ = seed / (3 * kFamilies) % 3 == 1 ? 1 : 0.5;
     make_operands();
     make_epilogue();
     make_prologue();
+    p_.epilogue.moments = kOnCpu && p_.pass == Pass::forward && random_.one_in(2);
+    moment_rows_ = p_.epilogue.moments ? random_.pick<Index>({1, p_.batch}) : 0;
     frozen_ = kOnCpu && p_.pass != Pass::weight_grad && random_.one_in(3);
     compute_expected();
   }
@@ -76,6 +58,8 @@ class ConvCase {
     const char* pass =
         std::array{"forward", "input_grad", "weight_grad"}[static_cast<int>(p_.pass)];
     Settings settings = configuration.settings;
+    const bool has_dot_products = quantized_ || p_.dtype == DType::bfloat16;
+    if (!settings.dot_products && !has_dot_products) return;  // It would repeat the same kernels.
     settings.frozen = frozen_;
     // With a small cache, even these problems are cut every way.
     if (kOnCpu && random_.one_in(2)) settings.caches = {8 << 10, 64 << 10, 1 << 20, 2};
@@ -101,9 +85,9 @@ class ConvCase {
   }
 
   int written() const { return std::array{kOutput, kInput, kWeight}[static_cast<int>(p_.pass)]; }
-  int source() const { return p_.pass == Pass::forward ? kInput : kOutput; }
+  int source() const { return p_.pass == Pass::input_grad ? kOutput : kInput; }
   Index source_channels() const {
-    return p_.groups * (p_.pass == Pass::forward ? p_.in_channels : p_.out_channels);
+    return p_.groups * (source() == kInput ? p_.in_channels : p_.out_channels);
   }
   Index result_channels() const {
     return p_.groups * (p_.pass == Pass::forward ? p_.out_channels : p_.in_channels);
@@ -160,7 +144,9 @@ class ConvCase {
     if (random_.one_in(2)) make_vector_of(kBias, result_channels(), 2);
     if (!quantized_ && random_.one_in(3)) return;
     const double unit = quantized_ ? 0x1p-9 : 0.25;
-    p_.epilogue = {static_cast<Activation>(random_.between(0, quantized_ ? 1 : 9)), 0.25,
+    // Snake, the last of the CPU's activations, needs the operands that only a prologue has.
+    const int activations = quantized_ ? 2 : kOnCpu ? kActivations - 1 : kCommonActivations;
+    p_.epilogue = {static_cast<Activation>(random_.between(0, activations - 1)), 0.25,
                    draw_scale(unit), draw_scale(1)};
     if (random_.one_in(2)) make_vector_of(kConvScale, result_channels(), unit);
     if (random_.one_in(2)) {
@@ -170,27 +156,39 @@ class ConvCase {
       p_.epilogue.side_after_activation = random_.one_in(2);
     }
     if (!quantized_ && random_.one_in(3)) tensors_[kPreactivation] = tensors_[written()].twin();
+    if (kOnCpu && !quantized_ && random_.one_in(2)) make_vector_of(kSlope, 1, 0.25);
   }
 
   void make_prologue() {
-    if (!kOnCpu || p_.pass == Pass::weight_grad || quantized_ || !random_.one_in(3)) return;
+    if (!kOnCpu || quantized_ || !random_.one_in(3)) return;
     // Only the piecewise linear activations keep integer cases exact.
-    p_.prologue = {!random_.one_in(4),
-                   static_cast<Activation>(random_.between(0, integers_ ? 3 : 9)), 0.25};
+    const int last = integers_ ? static_cast<int>(Activation::leaky_relu) : kActivations - 1;
+    p_.prologue = {!random_.one_in(4), static_cast<Activation>(random_.between(0, last)), 0.25};
+    const int operands = operand_count(p_.prologue.activation);
+    if (operands > 1 && random_.one_in(2)) make_vector_of(kInputSlopes, source_channels(), 1);
+    if (operands > 2) make_vector_of(kInputGains, source_channels(), 1);
     if (!p_.prologue.scaled) return;
-    make_vector_of(kInputScale, source_channels(), 1);
-    make_vector_of(kInputShift, source_channels(), 1);
+    p_.prologue.per_sample = random_.one_in(2);
+    const Index size = source_channels() * (p_.prologue.per_sample ? p_.batch : 1);
+    make_vector_of(kInputScale, size, 1);
+    make_vector_of(kInputShift, size, 1);
+    if (random_.one_in(2)) make_vector_of(kInputCentre, size, 1);
   }
 
   void apply_prologue(std::array<Values, kConvBuffers>& values) const {
-    const Index cells = p_.pass == Pass::forward ? p_.input_cells() : p_.output_cells();
+    const Index cells = source() == kInput ? p_.input_cells() : p_.output_cells();
+    const auto at = [&](int buffer, Index i, double otherwise) {
+      return tensors_[buffer] ? values[buffer][i] : otherwise;
+    };
     Values& read = values[source()];
     for (std::size_t i = 0; p_.prologue.any() && i < read.size(); ++i) {
       const Index channel = i / cells % source_channels();
-      if (p_.prologue.scaled) {
-        read[i] = read[i] * values[kInputScale][channel] + values[kInputShift][channel];
-      }
-      read[i] = activate(p_.prologue.activation, p_.prologue.negative_slope, read[i]);
+      const Index own = p_.prologue.per_sample ? i / cells : channel;
+      const double scaled =
+          (read[i] - at(kInputCentre, own, 0)) * at(kInputScale, own, 1) + at(kInputShift, own, 0);
+      read[i] = evaluate(p_.prologue.activation, scaled,
+                         at(kInputSlopes, channel, p_.prologue.negative_slope),
+                         at(kInputGains, channel, 0));
     }
   }
 
@@ -203,6 +201,7 @@ class ConvCase {
     const auto at = [&](int buffer, std::size_t i, double otherwise) {
       return tensors_[buffer] ? values[buffer][i] : otherwise;
     };
+    const double slope = at(kSlope, 0, p_.epilogue.negative_slope);
     double largest_scale = 0;
     for (std::size_t i = 0; i < sums.values.size(); ++i) {
       const Index channel = i / cells % result_channels();
@@ -217,7 +216,7 @@ class ConvCase {
         t = std::fmaf(early_side, side_scale, scaled) + static_cast<float>(bias);
       }
       argument_.push_back(t);
-      t = activate(p_.epilogue.activation, p_.epilogue.negative_slope, t);
+      t = activate(p_.epilogue.activation, slope, t);
       expected_.push_back(
           quantized_
               ? std::clamp(std::nearbyintf(std::fmaf(late_side, side_scale, t)), -128.f, 127.f)
@@ -233,6 +232,9 @@ class ConvCase {
     std::vector<Memory> buffers;
     for (const Tensor& tensor : tensors_) buffers.push_back(tensor.memory());
     if (plan.packing.bytes > 0) buffers[kPackedWeight] = packed_weight(plan, buffers);
+    sums_.assign(moment_rows_ * result_channels(), {});
+    cpu::Moments moments(sums_.data(), moment_rows_, result_channels());
+    if (plan.gives_moments) buffers[kMoments] = {&moments, sizeof moments};
     execute(plan, buffers);
   }
 
@@ -252,7 +254,7 @@ class ConvCase {
   void check(const Plan& plan) {
     execute_once(plan);
     const Tensor& result = tensors_[written()];
-    const bool exact = quantized_ || (integers_ && (unit_ == 1 || plan.algorithm != "winograd"));
+    const bool exact = quantized_ || (integers_ && (unit_ == 1 || !transforms_tiles(plan)));
     const bool piecewise_linear = p_.epilogue.activation <= Activation::leaky_relu;
     const double limit = error_limit(p_.dtype, plan);
     compare("result", result, expected_, p_.dtype, exact && piecewise_linear ? 0 : limit,
@@ -261,11 +263,53 @@ class ConvCase {
       compare("preactivation", tensors_[kPreactivation], argument_, p_.dtype, exact ? 0 : limit,
               least_norm_);
     }
+    if (plan.gives_moments) check_moments();
     if (!integers_ && random_.one_in(3)) {
       const Values first = result.values();
       execute_once(plan);
       compare("repeated result", result, first, p_.dtype, 0);
     }
+    const int axis = kOnCpu ? random_.between(kAxes - p_.rank, kAxes - 1) : 0;
+    if (p_.causal[axis] && !integers_ && p_.pass != Pass::weight_grad) check_causality(plan, axis);
+  }
+
+  void check_moments() {
+    const Index channels = result_channels(), count = moment_rows_ * channels;
+    const Values result = tensors_[kOutput].values();
+    Tensor actual = make_vector(DType::float32, 2 * count, random_);
+    float* const means = static_cast<float*>(actual.memory().data);
+    cpu::Moments(sums_.data(), moment_rows_, channels)
+        .write(channels, 1.0 * result.size() / count, means, means + count);
+    compare("moments", actual, moments_of(result, p_.batch, channels, channels, moment_rows_ > 1),
+            DType::float32, 1e-5);
+  }
+
+  // Changes the source from some cell on. No bit may change in the results that come before it.
+  void check_causality(const Plan& plan, int a) {
+    Tensor &read = tensors_[source()], &result = tensors_[written()];
+    const Axis& axis = p_.axes[a];
+    const bool forward = p_.pass == Pass::forward;
+    if (read.strides().spatial[a] == 0) return;
+    const auto position = [&](Index element, bool in_input) {
+      const auto size = in_input ? &Axis::input : &Axis::output;
+      for (int inner = kAxes - 1; inner > a; --inner) element /= p_.axes[inner].*size;
+      return element % axis.*size;
+    };
+    const Index cut = random_.between(0, (forward ? axis.input : axis.output) - 1);
+    const Values original = read.values(), before = result.values();
+    for (std::size_t i = 0; i < original.size(); ++i) {
+      if (position(i, forward) >= cut) read.set(i, 1 - original[i]);
+    }
+    execute_once(plan);
+    Values expected = result.values();
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      const Index at = position(i, !forward);
+      if (forward ? axis.source(at, axis.taps - 1) < cut : at < axis.source(cut, 0)) {
+        expected[i] = before[i];
+      }
+    }
+    compare("result before a change", result, expected, p_.dtype, 0);
+    for (std::size_t i = 0; i < original.size(); ++i) read.set(i, original[i]);
   }
 
   std::string describe() const {
@@ -276,10 +320,10 @@ class ConvCase {
                        " activation=" + to_string(static_cast<int>(p_.epilogue.activation)) +
                        (p_.epilogue.side_after_activation ? " then side" : "") +
                        (p_.prologue.any() ? " prologue" : "") + (frozen_ ? " frozen" : "");
-    for (const Axis& a : p_.axes) {
+    for (const bool* causal = p_.causal; const Axis& a : p_.axes) {
       text += " (" + to_string(a.input) + ">" + to_string(a.output) + " k" + to_string(a.taps) +
               " s" + to_string(a.stride) + " d" + to_string(a.dilation) + " p" + to_string(a.pad) +
-              ")";
+              (*causal++ ? " causal)" : ")");
     }
     return text + "\n  strides: input " + tensors_[kInput].describe() + "; weight " +
            tensors_[kWeight].describe() + "; output " + tensors_[kOutput].describe() + "; side " +
@@ -295,65 +339,9 @@ class ConvCase {
   std::array<Tensor, kConvBuffers> tensors_;
   Values argument_, expected_;
   double least_norm_;
+  Index moment_rows_;
+  std::vector<cpu::Moments::Sums> sums_;
 };
-
-void run_epilogue_grad_case(unsigned seed) {
-  Random random(seed);
-  EpilogueGradProblem p;
-  p.dtype = draw_float_type(random);
-  p.activation = static_cast<Activation>(random.between(0, 9));
-  p.negative_slope = 0.25;
-  p.batch = random.between(1, 3);
-  p.channels = random.pick({1, 3, 8, 16, 17, 33, 64, 300});
-  p.size[2] = random.between(1, 8000 / p.channels);
-  for (int a = random.between(0, 1); a < 2 && random.one_in(2); ++a) {
-    p.size[a] = random.between(2, 5);
-    p.size[2] = ceil_div(p.size[2], p.size[a]);
-  }
-  const Shape shape{p.batch, p.channels, p.size[0], p.size[1], p.size[2]};
-  const Format format = random.pick({Format::channels_first, Format::channels_last});
-  Tensor grad(p.dtype, shape, draw_format(format, false, random), random), saved, result, bias_grad;
-  grad.fill([&]() -> double { return random.between(-3, 3); });
-  if (p.activation != Activation::none) {
-    saved = Tensor(p.dtype, shape, draw_format(format, false, random), random);
-    saved.fill([&] {
-      // Multiples of a quarter, which hit the kinks at 0 and 6 but not those of hardswish.
-      const double x = random.between(-28, 28) / 4.0;
-      if (saves_argument(p.activation)) return x + 0.125;
-      return activate(p.activation, p.negative_slope, x);
-    });
-    result = Tensor(p.dtype, shape, draw_format(format, true, random), random);
-  }
-  if (!result || !random.one_in(3)) bias_grad = make_vector(p.dtype, p.channels, random);
-  p.grad = grad.strides();
-  p.saved = saved.strides();
-  p.result = result.strides();
-
-  Values expected = grad.values(), sums(p.channels);
-  const Values saved_values = saved.values();
-  const double least_norm = norm_of(expected);
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    if (saved) expected[i] *= derivative(p.activation, p.negative_slope, saved_values[i]);
-    sums[i / (p.size[0] * p.size[1] * p.size[2]) % p.channels] += expected[i];
-  }
-  std::string text = std::string("epilogue_grad ") + name_of(p.dtype) +
-                     " activation=" + to_string(static_cast<int>(p.activation)) + " shape";
-  for (Index size : shape) text += " " + to_string(size);
-  text += "\n  strides: grad " + grad.describe() + "; saved " + saved.describe() + "; result " +
-          result.describe() + "\n  ";
-  for (const Configuration& configuration : configurations(seed)) {
-    const auto check = [&](const Plan& plan) {
-      result.poison();
-      bias_grad.poison();
-      execute(plan, {grad.memory(), saved.memory(), result.memory(), bias_grad.memory()});
-      const double limit = p.activation <= Activation::leaky_relu ? 0 : error_limit(p.dtype, plan);
-      if (result) compare("result", result, expected, p.dtype, limit, least_norm);
-      if (bias_grad) compare("bias_grad", bias_grad, sums, scalar_type(p.dtype), limit, least_norm);
-    };
-    for_each_accepting("epilogue_grad", text + configuration.name,
-                       backend::plan_epilogue_grad(p, configuration.settings), check);
-  }
-}
 
 // Every plan that packs a frozen weight takes its subnormal values for zeros.
 void run_subnormal_case(unsigned seed) {
@@ -398,6 +386,10 @@ void run_case(unsigned seed) {
   if (kOnCpu && seed % 3 == 0) {
     ConvCase ordinary(seed, draw_ordinary);
     for (const Configuration& configuration : configurations(seed)) ordinary.run(configuration);
+  }
+  if (kOnCpu && seed % 5 == 0) {
+    ConvCase long_kernel(seed, draw_long_kernel);
+    for (const Configuration& configuration : configurations(seed)) long_kernel.run(configuration);
   }
   if (kOnCpu && seed % 16 == 0) run_subnormal_case(seed);
   if (seed % 7 == 0) run_epilogue_grad_case(seed);

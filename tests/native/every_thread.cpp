@@ -4,7 +4,6 @@
 // their tasks. So this file compiles the task runner under other names, and wraps it.
 #include <thread>
 
-#include "cpu/conv/conv_kernels.h"
 #include "cpu/runtime/threads.h"
 #include "harness.h"
 
@@ -36,22 +35,6 @@ void run_tasks(const Launch& launch, int workers, Index tasks, TaskFunction call
   };
   run_tasks_as_shipped(threaded, workers, tasks, delayed, &after_the_others_start);
 }
-
-#ifdef __SANITIZE_THREAD__
-// These targets are not built, and never asked for.
-#define DILCONV_LEFT_OUT(target)             \
-  namespace target {                         \
-  template <class Real>                      \
-  const Kernels<Real>& kernels() {           \
-    std::abort();                            \
-  }                                          \
-  template const Kernels<float>& kernels();  \
-  template const Kernels<double>& kernels(); \
-  }
-DILCONV_LEFT_OUT(avx2)
-DILCONV_LEFT_OUT(avx512)
-DILCONV_LEFT_OUT(neon)
-#endif
 
 }  // namespace dilconv::cpu
 

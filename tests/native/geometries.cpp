@@ -130,6 +130,40 @@ ConvProblem draw_ordinary(Random& random) {
   }
 }
 
+ConvProblem draw_long_kernel(Random& random) {
+  enum Kind { filter, grouped_filter, wide_layer };
+  const auto kind = static_cast<Kind>(random.between(filter, wide_layer));
+  for (;;) {
+    ConvProblem p;
+    p.rank = kind == wide_layer ? random.pick({1, 1, 2}) : random.pick({1, 1, 1, 2});
+    p.batch = random.pick({1, 1, 2, 3});
+    p.groups = kind == grouped_filter ? near_tile_edge(random, {3, 8, 16}) : random.pick({1, 1, 2});
+    for (Index* channels : {&p.in_channels, &p.out_channels}) {
+      *channels = kind == wide_layer ? near_tile_edge(random, {8, 16, 32})
+                  : kind == filter   ? random.between(1, 3)
+                                     : 1;
+    }
+    for (int a = kAxes - p.rank; a < kAxes; ++a) {
+      Axis& axis = p.axes[a];
+      const bool last = a == kAxes - 1;
+      axis.taps = kind == wide_layer ? random.pick({5, 7, 11, 21, 41})
+                  : last             ? near_tile_edge(random, {17, 32, 48, 100, 256, 700})
+                                     : 1;
+      axis.dilation = random.pick({1, 1, 1, 2, 3, 10});
+      const Index reach = (axis.taps - 1) * axis.dilation;
+      axis.pad = random.pick<Index>({0, reach / 2, reach, random.between(0, reach + 2)});
+      const Index after = random.pick<Index>({0, reach / 2, reach});
+      axis.input = last ? random.between(1, random.pick({40, 300, 2000})) : random.between(1, 12);
+      axis.output = std::max<Index>(axis.pad + axis.input + after - reach, 1);
+    }
+    const double cells = 1.0 * p.batch * p.groups * std::max(p.input_cells(), p.output_cells());
+    if (cells * p.in_channels * p.out_channels * p.taps() <= kMostProducts &&
+        cells * std::max(p.in_channels, p.out_channels) <= kMostElements) {
+      return p;
+    }
+  }
+}
+
 ConvProblem draw_aligned_depthwise(Random& random) {
   for (;;) {
     ConvProblem p;

@@ -16,4 +16,7 @@ ConvProblem draw_aligned_depthwise(Random& random);
 // An undilated one: pointwise and deep, a stem, a filter bank, an upsampling or small groups.
 ConvProblem draw_ordinary(Random& random);
 
+// One for FFT tiles: a long filter of few channels, a depthwise one, or a wide layer of many taps.
+ConvProblem draw_long_kernel(Random& random);
+
 }  // namespace dilconv::test

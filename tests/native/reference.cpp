@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <numbers>
 
 namespace dilconv::test {
@@ -31,7 +32,7 @@ std::vector<Meeting> spatial_meetings(const ConvProblem& problem) {
   return meetings;
 }
 
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 double normal_cdf(double x) { return std::erfc(-x / std::sqrt(2.0)) / 2; }
 
 }  // namespace
@@ -62,30 +63,69 @@ Sums convolve(const ConvProblem& p, const Values& input, const Values& weight,
   return sums;
 }
 
-double activate(Activation activation, double negative_slope, double x) {
-  if (std::isnan(x)) return x;
-  switch (activation) {
-    case Activation::none:
-      return x;
-    case Activation::relu:
-      return std::max(x, 0.0);
-    case Activation::relu6:
-      return std::clamp(x, 0.0, 6.0);
-    case Activation::leaky_relu:
-      return x > 0 ? x : x * negative_slope;
-    case Activation::elu:
-      return x > 0 ? x : std::expm1(x);
-    case Activation::gelu:
-      return x * normal_cdf(x);
-    case Activation::silu:
-      return x * sigmoid(x);
-    case Activation::hardswish:
-      return x * std::clamp(x + 3, 0.0, 6.0) / 6;
-    case Activation::sigmoid:
-      return sigmoid(x);
-    default:
-      return std::tanh(x);
+double evaluate(Function function, double x, double b, double c) {
+  using enum Function;
+  using std::numbers::pi;
+  // clang-format off
+  switch (function) {
+    case none: return x;
+    case relu: return x < 0 ? 0 : x;
+    case relu6: return std::clamp(x, 0.0, 6.0);
+    case leaky_relu: return x < 0 ? x * b : x;
+    case elu: return x < 0 ? std::expm1(x) : x;
+    case gelu: return x * normal_cdf(x);
+    case silu: return x * logistic(x);
+    case hardswish: return x * std::clamp(x + 3, 0.0, 6.0) / 6;
+    case sigmoid: return logistic(x);
+    case tanh: return std::tanh(x);
+    case gelu_tanh: return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
+    case hardsigmoid: return std::clamp(x + 3, 0.0, 6.0) / 6;
+    case mish: return x * std::tanh(evaluate(softplus, x, 0, 0));
+    case softplus: return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x)));
+    case snake: return x + c * std::pow(std::sin(b * x), 2);
+    case abs: return std::fabs(x);
+    case square: return x * x;
+    case sqrt: return std::sqrt(x);
+    case rsqrt: return 1 / std::sqrt(x);
+    case exp: return std::exp(x);
+    case expm1: return std::expm1(x);
+    case log: return std::log(x);
+    case log1p: return std::log1p(x);
+    case sin: return std::sin(x);
+    case cos: return std::cos(x);
+    case erf: return std::erf(x);
+    case floor: return std::floor(x);
+    case round: return std::nearbyint(x);
+    case sign: return (x > 0) - (x < 0);
+    case add: return x + b;
+    case subtract: return x - b;
+    case multiply: return x * b;
+    case divide: return x / b;
+    case maximum: return std::isnan(b) ? b : std::max(x, b);
+    case minimum: return std::isnan(b) ? b : std::min(x, b);
+    case power: return std::pow(x, b);
+    case atan2: return std::atan2(x, b);
+    case greater: return x > b;
+    case at_least: return x >= b;
+    case equal: return x == b;
+    case select: return x != 0 ? b : c;
+    case multiply_add: return x * b + c;
   }
+  // clang-format on
+  std::abort();
+}
+
+Values moments_of(const Values& values, Index batch, Index channels, Index groups,
+                  bool per_sample) {
+  const Index sets = (per_sample ? batch : 1) * groups;
+  const Index run = values.size() / (batch * channels) * (channels / groups);
+  const double count = 1.0 * values.size() / sets;
+  Values moments(2 * sets);
+  for (std::size_t i = 0; i < values.size(); ++i) moments[i / run % sets] += values[i] / count;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    moments[sets + i / run % sets] += std::pow(values[i] - moments[i / run % sets], 2) / count;
+  }
+  return moments;
 }
 
 bool saves_argument(Activation activation) {
@@ -108,7 +148,7 @@ double derivative(Activation activation, double negative_slope, double s) {
     case Activation::gelu:
       return normal_cdf(s) + s * std::exp(-s * s / 2) / std::sqrt(2 * std::numbers::pi);
     case Activation::silu:
-      return sigmoid(s) * (1 + s * sigmoid(-s));
+      return logistic(s) * (1 + s * logistic(-s));
     case Activation::hardswish:
       return s <= -3 ? 0 : s < 3 ? s / 3 + 0.5 : 1;
     case Activation::sigmoid:

@@ -1,4 +1,5 @@
-// Convolution and its epilogue as plain loops over dense arrays, sharing no index code with csrc.
+// Convolution and what surrounds it as plain loops over dense arrays, sharing no index code with
+// csrc.
 #pragma once
 
 #include "tensor.h"
@@ -14,7 +15,13 @@ struct Sums {
 Sums convolve(const ConvProblem& problem, const Values& input, const Values& weight,
               const Values& output);
 
-double activate(Activation activation, double negative_slope, double x);
+double evaluate(Function function, double x, double b, double c);
+inline double activate(Activation activation, double negative_slope, double x) {
+  return evaluate(activation, x, negative_slope, 0);
+}
+
+// The means and then the variances of groups of channels, in each sample or over all of them.
+Values moments_of(const Values& values, Index batch, Index channels, Index groups, bool per_sample);
 
 // From the activation's argument or its value, whichever EpilogueGradProblem saves.
 bool saves_argument(Activation activation);
