@@ -20,6 +20,7 @@ from benchmarks import contenders, machine, paper_models, peers, zoo
 from benchmarks.contenders import Call
 from benchmarks.results import Result, Row
 from dilconv._cli.timing import geometric_mean
+from dilconv._engine import region
 
 LEGEND = (
     "Times are ms. `ratio` is the fastest peer's time over the backend's. First calls find an "
@@ -150,8 +151,6 @@ def _checked(name: str, call: Call, expected: Any) -> Call:
 
 def _share_outside_products(call: Call) -> float:
     """The share of one call's time that goes to neither convolutions nor linear layers."""
-    from dilconv._engine import region
-
     with region.timing() as steps:
         start = time.perf_counter()
         call()

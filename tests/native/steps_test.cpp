@@ -229,6 +229,7 @@ Values resized(const Values& values, const cpu::ResizeAxis& axis, Index cells, I
 
 // The Python tests compare the taps with torch's. This checks that the kernels apply them.
 void run_resize_case(Random& random) {
+  using enum cpu::Resizing;
   Shape from, to;
   do {
     from = to = draw_shape(random);
@@ -236,8 +237,8 @@ void run_resize_case(Random& random) {
       to[a] = random.pick<Index>({1, from[a], 2 * from[a], random.between(1, 3 * from[a])});
     }
   } while (count_of(to) > kMostElements);
-  const auto mode = static_cast<cpu::Resizing>(random.between(0, 3));
-  const bool aligns = mode != cpu::Resizing::nearest && random.one_in(2);
+  const auto mode = random.pick({nearest, linear, cubic, average, nearest_exact});
+  const bool aligns = (mode == linear || mode == cubic) && random.one_in(2);
   const Format format = draw_dense_format(random);
   const Tensor source = make_tensor(from, format, random);
   Tensor result(DType::float32, to, format, random);
