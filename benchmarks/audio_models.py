@@ -1,5 +1,6 @@
 """Audio models as their authors write them for offline use, with random weights."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,3 +127,100 @@ class Vocoder(nn.Module):
             x = upsampler(F.leaky_relu(x, 0.1))
             x = (first(x) + second(x) + third(x)) / 3
         return torch.tanh(self.exit(F.leaky_relu(x)))
+
+
+class SpectralDenoiser(nn.Module):
+    """A convolutional-recurrent network that masks a spectrogram, causal along its frames."""
+
+    def __init__(self, size: int = 512, channels: int = 8, depth: int = 5) -> None:
+        super().__init__()
+        widths = [2, *(channels << min(level, 2) for level in range(depth))]
+        pairs = list(itertools.pairwise(widths))
+        self.encoders = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(a, b, (2, 3), (1, 2), (0, 1)), nn.BatchNorm2d(b), nn.ELU())
+            for a, b in pairs
+        )
+        features = widths[-1] * ((size >> depth + 1) + 1)
+        self.recurrent = nn.GRU(features, features, 2, batch_first=True)
+        self.decoders = nn.ModuleList(
+            nn.ConvTranspose2d(2 * b, a, (1, 3), (1, 2), (0, 1)) for a, b in reversed(pairs)
+        )
+        self.window: Tensor
+        self.register_buffer("window", torch.hann_window(size).sqrt())
+
+    def mask(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """From real and imaginary parts by frames and bins, and with the state after them.
+
+        `state` is each encoder's previous frame and the GRU's state, or else empty.
+        """
+        skips, kept = list[Tensor](), []
+        for level, encoder in enumerate(self.encoders):
+            kept.append(x[:, :, -1:])
+            x = encoder(torch.cat([state[level], x], 2) if state else F.pad(x, (0, 0, 1, 0)))
+            skips.append(x)
+        y, last = self.recurrent(x.transpose(1, 2).flatten(2), state[-1] if state else None)
+        x = y.unflatten(2, (x.shape[1], -1)).transpose(1, 2)
+        for decoder in self.decoders:
+            x = decoder(torch.cat([x, skips.pop()], 1))
+            x = F.elu(x) if skips else x.tanh()
+        return x, *kept, last
+
+    def forward(self, audio: Tensor) -> Tensor:
+        size = len(self.window)
+        spectrum = torch.stft(audio, size, size // 2, window=self.window, return_complex=True)
+        mask = self.mask(torch.stack([spectrum.real.mT, spectrum.imag.mT], 1), ())[0]
+        masked = spectrum * torch.complex(mask[:, 0], mask[:, 1]).mT
+        return torch.istft(masked, size, size // 2, window=self.window, length=audio.shape[-1])
+
+
+class CachedDenoiser(nn.Module):
+    """The same model, rewritten by hand for one frame of a spectrum, with explicit state."""
+
+    def __init__(self, denoiser: SpectralDenoiser) -> None:
+        super().__init__()
+        self.denoiser = denoiser
+
+    def empty_caches(self) -> list[Tensor]:
+        frame = torch.zeros(1, 2, 1, len(self.denoiser.window) // 2 + 1)
+        return [torch.zeros_like(x) for x in self.denoiser.mask(frame, ())[1:]]
+
+    def forward(self, frame: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+        mask, *kept = self.denoiser.mask(frame, caches)
+        (a, b), (c, d) = frame.unbind(1), mask.unbind(1)
+        return torch.stack([a * c - b * d, a * d + b * c], 1), *kept
+
+
+class CodecBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.narrow, self.widen = (
+            nn.Conv1d(channels, channels // 2, 3),
+            nn.Conv1d(channels // 2, channels, 1),
+        )
+        self.shortcut = nn.Conv1d(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.narrow(F.pad(F.elu(x), (2, 0), "reflect"))
+        return self.shortcut(x) + self.widen(F.elu(y))
+
+
+class CodecDecoder(nn.Module):
+    """EnCodec's causal decoder. At 24 kHz it has 512 channels, and rates of 8, 5, 4 and 2."""
+
+    def __init__(self, channels: int, rates: Sequence[int]) -> None:
+        super().__init__()
+        self.entry, self.recurrent = nn.Conv1d(128, channels, 7), nn.LSTM(channels, channels, 2)
+        self.upsamplers: Any = nn.ModuleList()
+        self.blocks = nn.ModuleList()
+        for rate in rates:
+            channels //= 2
+            self.upsamplers.append(nn.ConvTranspose1d(2 * channels, channels, 2 * rate, rate))
+            self.blocks.append(CodecBlock(channels))
+        self.exit = nn.Conv1d(channels, 1, 7)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = self.entry(F.pad(frames, (6, 0), "reflect")).permute(2, 0, 1)
+        x = (self.recurrent(x)[0] + x).permute(1, 2, 0)
+        for upsampler, block in zip(self.upsamplers, self.blocks, strict=True):
+            x = block(upsampler(F.elu(x))[..., : -upsampler.stride[0]])
+        return self.exit(F.pad(F.elu(x), (6, 0), "reflect"))

@@ -9,7 +9,8 @@ from dilconv._runtime.explain import Report, explain
 from dilconv._runtime.library import library_paths, release_memory
 from dilconv._runtime.options import options
 from dilconv._saving import load, save
-from dilconv._stream.live import Stream, stream
+from dilconv._stream.live import Stream
+from dilconv._stream.making import stream
 
 __version__ = "0.2.0"
 __all__ = [

@@ -56,8 +56,8 @@ class StreamContext {
   void reset() { stream.reset(); }
 
   // The parts of those calls, for a caller that has its own memory for results.
-  // Takes up the values of the settings, which are contiguous.
-  void follow(std::span<const void* const> settings);
+  // Takes up the values of the settings, which are contiguous. Returns whether any is new.
+  bool follow(std::span<const void* const> settings);
   // Throws unless the signal can end here. False if it is empty, and so gives nothing.
   bool check_end();
 

@@ -27,6 +27,17 @@ NAMES = {
     "without_autocast": "torch._C:_DisableAutocast",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    # Streams.
+    "below_views": "torch._C:_AutoDispatchBelowADInplaceOrView",
+    "dispatch_mode": "torch._C:_get_dispatch_mode",
+    "dispatch_mode_keys": "torch._C:_TorchDispatchModeKey",
+    "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "is_jit_tracing": "torch._C:_is_tracing",
+    "no_torch_function": "torch._C:_disabled_torch_function_impl",
+    "pytree": "torch.utils._pytree",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "without_dispatch": "torch._C:_DisableTorchDispatch",
+    "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     # Dynamo.
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "dynamo_config": "torch._dynamo.config",
@@ -69,6 +80,15 @@ def is_held_by_module(placeholder: Any) -> bool:
 def traced_objects() -> list[Any]:
     """The mutable objects that Dynamo has met in the function that it is compiling."""
     return __getattr__("translator").current_tx().output.side_effects.keepalive
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def call_kernel(op: Any, key: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The op's kernel for one dispatch key."""
+    return op._op_dk(key, *arguments, **keywords)
 
 
 def has_other_views(tensor: Tensor) -> bool:

@@ -1,137 +1,111 @@
-"""Everything about a stream that its clones share."""
+"""Everything about a stream that its clones share, and how that is read back from words."""
 
 from __future__ import annotations
 
-import bisect
-import dataclasses
+import abc
 import functools
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from dilconv._engine import nesting
+from dilconv._ops.arguments import ArgumentError
 from dilconv._runtime.library import native
 from dilconv._runtime.options import options
-from dilconv._stream import fusion, schedule
-from dilconv._stream.builder import with_settings
-from dilconv._stream.graph import replaced
-from dilconv._stream.lowering import Port, lower
-from dilconv._stream.steps import Fixed, Kind, Setting, Signal, Step
-from dilconv._stream.survey import Survey
+from dilconv._stream.steps import Port
+
+Row = tuple[str, str, str, str]  # a step's layer, ops, problem and algorithm
 
 
-class Blueprint:
-    def __init__(self, survey: Survey, examples: Sequence[Any], axes: Sequence[int | None]) -> None:
-        builder, self._leaves, self._structure, self.dtype = lower(survey, examples, axes)
-        fusion.fuse(builder)
-        self.inputs = [
-            None if axis is None else Port(replaced(x.shape, axis, -1), axis, x.dtype)
-            for x, axis in zip(examples, axes, strict=True)
-        ]
-        self.outputs = [leaf for leaf in self._leaves if isinstance(leaf, Port)]
-        self.returns_as_is = self._structure.is_leaf() and self.outputs[0].dtype == self.dtype
-        self.isa, self.steps, self.lengths = options.isa, builder.steps, builder.lengths
-        self.widths = [signal.width for signal in builder.signals]
-        self.shortest = 0  # that a signal may be
-        self._joins, self._settings = builder.joins, builder.settings
-        self._held = {
-            i: s.value for i, s in enumerate(builder.signals) if isinstance(s.value, Setting)
-        }
+def kept(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
-        program = native.StreamProgram(self.dtype == torch.float64)
-        for rule in self.lengths.rules:
-            program.add_rule(rule)
-        used = sorted({part.matrix for step in self.steps for part in step.parts})
-        for index in used:
-            matrix = self._dense(builder.matrices[index])
-            program.add_matrix(matrix.data_ptr(), len(matrix) - 1, matrix.shape[1])
-        size = self.dtype.itemsize
-        weight_bytes = size * sum(builder.matrices[index].numel() for index in used)
-        capacities = schedule.capacities(builder, size, weight_bytes)
-        builder.signals[0] = Signal(max(self.widths), torch.zeros(max(self.widths)))
-        for index, (width, value) in enumerate(builder.signals):
-            if index in capacities:
-                program.add_signal(width, capacities[index], 0)
-            else:  # a constant, or a signal that fusion did away with
-                frame = self._dense(torch.zeros(1) if value is None else value)
-                program.add_signal(frame.numel(), 0, frame.data_ptr())
-        renumbered = {index: new for new, index in enumerate(used)}
-        for step in self.steps:
-            parts = [part._replace(matrix=renumbered[part.matrix]) for part in step.parts]
-            compute = step.compute and functools.partial(step.compute, self.dtype)
-            program.add_step(dataclasses.replace(step, parts=parts, compute=compute))
-        empty = functools.partial(torch.empty, dtype=self.dtype, device=torch.device("cpu"))
-        self.new_state = functools.partial(native.StreamState, program, self.dtype, empty)
 
-    def _dense(self, value: Fixed) -> Tensor:
-        tensor = value.example if isinstance(value, Setting) else value
-        return tensor.detach().to(self.dtype).resolve_neg().contiguous()
+class Blueprint(abc.ABC):
+    latency: int
+    receptive_field: int | float
+    rows: Sequence[Row]
 
-    def constants(self, inputs: dict[int, Any]) -> dict[int, Tensor]:
-        """The frame of each constant signal that follows from the inputs without a time axis."""
-        values: list[Tensor] = []
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for setting in self._settings:
-                if isinstance(setting, int):
-                    values.append(inputs[setting])
-                else:
-                    function, arguments = setting
-                    values.append(function(*with_settings(arguments, lambda s: values[s.place])))
-        return {signal: self._dense(values[held.place]) for signal, held in self._held.items()}
+    def __init__(
+        self, model: Any, inputs: Sequence[Any], outputs: Sequence[Port], is_bare: bool
+    ) -> None:
+        """An input without a time axis is given as an example. A bare result is one tensor."""
+        self.model, self.outputs, self.isa = model, outputs, options.isa
+        self.inputs = [x if isinstance(x, Port) else None for x in inputs]
+        self.examples = {i: kept(x) for i, x in enumerate(inputs) if not isinstance(x, Port)}
+        self.takes_as_is = all(port and not port.dtype.is_complex for port in self.inputs)
+        self.returns_as_is = is_bare and not outputs[0].dtype.is_complex
 
-    def structured(self, tensors: Sequence[Tensor]) -> Any:
-        """The model's result, from one tensor for each output."""
-        remaining = iter(tensors)
-        leaves = [
-            next(remaining).to(leaf.dtype) if isinstance(leaf, Port) else leaf
-            for leaf in self._leaves
-        ]
-        return pytree.tree_unflatten(leaves, self._structure)
+    def new_state(self) -> Any:
+        cpu = torch.device("cpu")
+        return native.StreamState(
+            self.model,
+            [port.dtype.to_real() for port in self.inputs if port],
+            [
+                functools.partial(torch.empty, dtype=port.dtype.to_real(), device=cpu)
+                for port in self.outputs
+            ],
+        )
 
-    def mismatch(self, received: Sequence[int]) -> str | None:
-        """Why a signal cannot end at these lengths."""
-        if received[0] < self.shortest:
-            return f"the model treats short signals apart, so the stream needs {self.shortest}"
-        values = self.lengths.evaluate(received)
-        for pair, layer in self._joins.items():
-            first, second = (values[length.rule] + length.plus for length in pair)
-            if first != second and max(first, second) > 0:
-                return f"{layer} would meet signals of {first} and {second} samples"
-        return None
+    def structured(self, results: Sequence[Tensor]) -> Any:
+        """The model's result, from the engine's."""
+        pairs = zip(results, self.outputs, strict=True)
+        return self.nest([torch.view_as_complex(x) if p.dtype.is_complex else x for x, p in pairs])
 
-    def _settled(self, state: Any, samples: int) -> list[int]:
-        """Each output's length after so many samples, with the other inputs in step."""
-        inputs = self.steps[: self.lengths.inputs]
-        return state.settled([math.ceil(samples * self.lengths.band(s.rows).rate) for s in inputs])
+    @abc.abstractmethod
+    def nest(self, tensors: Sequence[Tensor]) -> Any: ...
 
-    def first_output(self) -> int:
-        """The fewest samples that settle any output."""
-        state = self.new_state()
-        return bisect.bisect(range(1 << 40), False, key=lambda n: any(self._settled(state, n)))
+    @abc.abstractmethod
+    def adopt(self, state: Any, settings: dict[int, Any]) -> None:
+        """Makes the state follow these inputs without a time axis, which are given by position."""
 
-    @functools.cached_property
-    def latency(self) -> int:
-        state, lengths, period = self.new_state(), self.lengths, self.lengths.period()
-        paces = [lengths.band(step.rows).rate for step in self.steps if step.kind == Kind.OUTPUT]
-        start, latency = period << 24, 0  # long after any start
-        for samples in range(start, start + period):
-            for count, pace in zip(self._settled(state, samples), paces, strict=True):
-                # The next output's own samples are all in once this many have come.
-                latency = max(latency, samples + 1 - math.ceil((count + 1) / pace))
-        return latency
+    @abc.abstractmethod
+    def words(self) -> bytes: ...
 
-    @functools.cached_property
-    def receptive_field(self) -> int | float:
-        return schedule.receptive_field(self.steps, self.lengths)
 
-    def describe(self, step: Step) -> str:
-        written = {each.result for each in self.steps}
-        read = [source for source in step.sources if source.signal in written]
-        widths = "+".join(str(self.widths[source.signal]) for source in read)
-        words = [f"{widths or '-'} -> {self.widths[step.result] if step.result >= 0 else '-'}"]
-        if read and len(read[0].taps) > 1:
-            words.append(f"{len(read[0].taps)} taps over {read[0].taps[-1] - read[0].taps[0] + 1}")
-        return ", ".join([*words, f"rate {self.lengths.band(step.rows).rate * step.frames}"])
+class Loaded(Blueprint):
+    def __init__(self, words: bytes) -> None:
+        self._words, model = words, native.StreamModel(words, [])
+        self.latency = model.latency
+        self.receptive_field = math.inf if model.receptive_field < 0 else model.receptive_field
+        try:
+            notes = json.loads(model.notes)
+            self._nesting = notes["result"]
+            self.rows = [(str(a), str(b), str(c), str(d)) for a, b, c, d in notes["steps"]]
+            described = zip([*model.inputs, *model.outputs], notes["complex"], strict=True)
+            ports = [_port(*port, is_complex) for port, is_complex in described]
+            outputs, ports = ports[len(model.inputs) :], ports[: len(model.inputs)]
+            tensors = (p if -1 in p.shape else torch.zeros(p.shape, dtype=p.dtype) for p in ports)
+            inputs = nesting.build(notes["inputs"], tensors)
+            remaining = iter(outputs)
+            nesting.build(self._nesting, remaining)
+            if not isinstance(inputs, list) or [*tensors, *remaining]:
+                raise ValueError("they leave a tensor out")
+            if sum(isinstance(x, Port | Tensor) for x in inputs) != len(ports):
+                raise ValueError("they nest an input")
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            raise ArgumentError(f"the stream's notes are damaged: {error}") from None
+        super().__init__(model, inputs, outputs, self._nesting == "tensor")
+
+    def nest(self, tensors: Sequence[Tensor]) -> Any:
+        return nesting.build(self._nesting, iter(tensors))
+
+    def adopt(self, state: Any, settings: dict[int, Any]) -> None:
+        tensors = [x.resolve_neg().contiguous() for x in settings.values() if isinstance(x, Tensor)]
+        state.follow([x.data_ptr() for x in tensors])
+
+    def words(self) -> bytes:
+        return self._words
+
+
+def _port(name: str, shape: Sequence[int], is_complex: bool) -> Port:
+    dtype = getattr(torch, name)
+    if not is_complex:
+        return Port(tuple(shape), dtype)
+    if shape[-1] != 2 or dtype not in (torch.float32, torch.float64):
+        raise ValueError("a complex tensor has no two parts")
+    return Port(tuple(shape[:-1]), dtype.to_complex())

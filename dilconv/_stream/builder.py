@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from dilconv._stream.graph import Fill, replaced
+from dilconv._runtime.private import pytree
+from dilconv._stream.graph import Fill, NotStreamable, replaced
 from dilconv._stream.lengths import Length, Lengths
 from dilconv._stream.steps import (
-    SWAPPED,
     Fixed,
-    Function,
     Instruction,
     Kind,
+    Move,
     Operand,
     Padding,
     Setting,
@@ -77,6 +76,7 @@ class Stretch:
 
     of: Frames
     moments: list[int]
+    refusal: NotStreamable  # of the op that took them, for a use that does not stream
 
 
 Value = Frames | Fixed
@@ -86,15 +86,16 @@ def in_order(shape: Sequence[int]) -> Tensor:
     return torch.arange(math.prod(shape)).view(tuple(shape))
 
 
-def _moves(names: Sequence[int]) -> list[tuple[int, int, int, int, bool]]:
-    """Runs of consecutive or of equal elements."""
+def _moves(names: Sequence[int]) -> list[Move]:
+    """Runs of evenly spaced elements."""
     moves, start = [], 0
     while start < len(names):
-        repeat = start + 1 < len(names) and names[start + 1] == names[start]
+        tap, place = divmod(names[start], TAP)
         end = start + 1
-        while end < len(names) and names[end] == names[end - 1] + (not repeat):
+        step = names[end] - names[start] if end < len(names) and names[end] // TAP == tap else 1
+        while end < len(names) and names[end] == names[end - 1] + step:
             end += 1
-        moves.append((*divmod(names[start], TAP), start, end - start, repeat))
+        moves.append(Move(tap, place, start, end - start, step))
         start = end
     return moves
 
@@ -179,7 +180,7 @@ class Builder:
     def gather(self, sources: list[Source], rows: Length, names: Tensor, axis: int) -> Frames:
         """`names` has one entry for each frame of a row, and that names the frame's elements."""
         step = Step(Kind.GATHER, rows, sources, frames=len(names))
-        step.moves = _moves(names.flatten().tolist())
+        step.details = (_moves(names.flatten().tolist()),)
         return self.add(step, in_order(names.shape[1:]), axis)
 
     def copied(self, x: Frames, layout: Tensor) -> Frames:
@@ -216,31 +217,37 @@ class Builder:
         border = Border(fill, x.offset, x.length.more(x.offset), first, length.more(first))
         return dataclasses.replace(x, offset=first, length=length, border=border)
 
-    def map(self, function: Function, a: Value | float, b: Value | float | None = None) -> Frames:
+    def map(self, function: str, *given: Value | float) -> Frames:
         """A function of each element, with torch's broadcasting."""
-        if not isinstance(a, Frames) and function in SWAPPED:
-            assert b is not None
-            function, a, b = SWAPPED[function], b, a
         values = [
-            torch.tensor(x, dtype=torch.float64) if isinstance(x, int | float) else x
-            for x in ((a,) if b is None else (a, b))
+            torch.tensor(x, dtype=torch.float64) if isinstance(x, int | float) else x for x in given
         ]
         shape = torch.broadcast_shapes(*map(shape_of, values))
         timed = [x.with_rank(len(shape)) for x in values if isinstance(x, Frames)]
         layout, axis, length = self.layout_for(timed, shape), timed[0].axis, self.join(timed)
         step = Step(Kind.MAP, length, [])
         operands = []
-        for tap, x in enumerate(values):
+        for x in values:
             x = (
                 x.with_rank(len(shape))
                 if isinstance(x, Frames)
                 else self.constant(x, layout, axis, length)
             )
             x, start = self.arranged(x, layout)
-            step.sources.append(self.source(x))
-            operands.append(Operand(tap, start))
-        step.first, step.instructions = operands[0], [Instruction(function, operands[-1])]
+            if (source := self.source(x)) not in step.sources:
+                step.sources.append(source)
+            operands.append(Operand(step.sources.index(source), start))
+        step.instructions = [Instruction(function, tuple(operands))]
         return self.add(step, layout, axis)
+
+    def dense(self, x: Frames, tap: int = 0) -> tuple[Source, Operand]:
+        """For a step that reads `x` in the order of its axes."""
+        x, start = self.arranged(x, in_order(x.cells.shape))
+        return self.source(x), Operand(tap, start)
+
+    def matrix(self, bias: Tensor, *weights: Tensor) -> int:
+        self.matrices.append(torch.cat([bias[None], *weights]))
+        return len(self.matrices) - 1
 
     def combined(
         self, values: Sequence[Value], axis: int, arrange: Callable[[list[Tensor]], Tensor]
@@ -258,7 +265,9 @@ class Builder:
         names = arrange([x.cells + TAP * sources.index(self.source(x)) for x in timed])
         if len(sources) == 1:
             return timed[0].viewed(names, axis).cropped(0, length)
-        return self.gather(sources, length, names[None], axis)
+        # Each source's elements stay in their order, so that they move in long runs.
+        distinct, layout = names.unique(return_inverse=True)
+        return self.gather(sources, length, distinct[None], 0).viewed(layout, axis)
 
     def padded_across(self, x: Frames, axis: int, before: int, after: int, fill: Fill) -> Frames:
         """Pads an axis other than time."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from dilconv._stream.builder import Builder, Frames
-from dilconv._stream.graph import Node, NotStreamable
+from dilconv._stream.graph import Node, NotStreamable, defaults_of
 from dilconv._stream.lengths import Length
 from dilconv._stream.survey import Sizes, Survey
 
@@ -28,10 +28,12 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         if not self.survey.is_fixed(self.node, name):
             raise self.refusal(f"has an argument `{name}` that depends on the length of the input")
-        if name in self.values:
-            return self.values[name]
-        schema = self.node.op._schema.arguments if self.node.op else ()
-        return next((a.default_value for a in schema if a.name == name), None)
+        return self.values[name] if name in self.values else self.defaults.get(name)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Of all that the op takes."""
+        return defaults_of(self.node.op) if self.node.op else {}
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Convolutions, and all else that is a weighted sum, as product and depthwise steps."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,11 +16,8 @@ Phases = Sequence[Mapping[int, Tensor]]
 
 # With fewer outputs to an input, a product would leave most of each vector idle.
 _FEWEST_COLUMNS = 8
-
-
-def _add_matrix(builder: Builder, bias: Tensor, weights: Sequence[Tensor]) -> int:
-    builder.matrices.append(torch.cat([bias[None], *weights]))
-    return len(builder.matrices) - 1
+# Channels that lie in shorter pieces than this are copied together before a product.
+_SHORTEST_PIECE = 8
 
 
 def convolve(
@@ -33,7 +31,8 @@ def convolve(
 ) -> Frames:
     """`x.cells` and the result's are places by channels, and the caller gives back their shape.
 
-    `windows` lists the input places of each output place. By default each reads its own.
+    `windows` lists the input places of each output place. By default each reads its own. A place
+    of -1 is not read.
     """
     sample = next(weight for phase in phases for weight in phase.values())
     across, groups, depth, columns = sample.shape
@@ -45,44 +44,61 @@ def convolve(
         windows = torch.arange(len(x.cells))[:, None]
     places = len(windows)
 
-    if across == depth == 1 and groups > 1 and columns < _FEWEST_COLUMNS:
+    if across == depth == 1 and groups > 1 and columns < _FEWEST_COLUMNS and windows.min() >= 0:
         cells = x.cells[windows[:, 0]].repeat_interleave(columns, 1)
         x, start = builder.arranged(x.viewed(cells), in_order(cells.shape))
         step.kind = Kind.DEPTHWISE
         step.parts = [
             Part(
                 tuple((taps.index(tap), start, 1) for tap in phase),
-                _add_matrix(
-                    builder,
+                builder.matrix(
                     bias.repeat(places),
-                    [weight.reshape(1, -1).repeat(1, places) for weight in phase.values()],
+                    *[weight.reshape(1, -1).repeat(1, places) for weight in phase.values()],
                 ),
                 frame * cells.numel(),
             )
             for frame, phase in enumerate(phases)
         ]
     else:
-        if not bool((x.cells.reshape(-1, depth).diff() == 1).all()):
-            x = builder.copied(x, in_order(x.cells.shape))
-        starts = x.cells[:, ::depth][windows].permute(2, 0, 1).tolist()  # group, place, window
-        runs = _runs(phases) if places == groups == 1 else [[i] for i in range(len(phases))]
-        step.parts = []
-        for run in runs:
-            read = list(phases[run[0]])
-            for group in range(groups):
-                weights = [
-                    torch.cat([phases[i][tap][:, group].flatten(0, 1) for i in run], 1)
-                    for tap in read
-                ]
-                matrix = _add_matrix(
-                    builder, bias.view(groups, -1)[group].repeat(len(run)), weights
-                )
-                for place, window in enumerate(starts[group]):
-                    segments = [(taps.index(tap), at, depth) for tap in read for at in window]
-                    offset = ((run[0] * places + place) * groups + group) * columns
-                    step.parts.append(Part(tuple(segments), matrix, offset))
+        breaks = (x.cells.reshape(-1, depth).diff() != 1).any(0).nonzero().flatten() + 1
+        edges = [0, *breaks.tolist(), depth]
+        if len(edges) - 1 > max(depth // _SHORTEST_PIECE, 1):
+            x, edges = builder.copied(x, in_order(x.cells.shape)), [0, depth]
+        step.parts = _parts(builder, x.cells, phases, bias, taps, windows.tolist(), edges)
     step.sources = [builder.source(x, taps, stride)]
     return builder.add(step, in_order((places, groups * columns)), 0)
+
+
+def _parts(
+    builder: Builder,
+    cells: Tensor,
+    phases: Phases,
+    bias: Tensor,
+    taps: list[int],
+    windows: list[list[int]],
+    edges: list[int],
+) -> list[Part]:
+    """A product for each frame, group and place. A group's channels lie in pieces at `edges`."""
+    depth, places, parts = edges[-1], len(windows), []
+    groups = cells.shape[1] // depth
+    biases, sizes = bias.view(groups, -1), [b - a for a, b in itertools.pairwise(edges)]
+    starts = cells.reshape(-1, groups, depth)[..., edges[:-1]].tolist()  # place, group, piece
+    runs = _runs(phases) if places == groups == 1 else [[i] for i in range(len(phases))]
+    for run, group in itertools.product(runs, range(groups)):
+        matrices: dict[tuple[int, ...], int] = {}  # by the places of a window that are read
+        for place, window in enumerate(windows):
+            read = tuple(i for i, source in enumerate(window) if source >= 0)
+            if read not in matrices:
+                weights = [
+                    torch.cat([phases[i][tap][list(read), group].flatten(0, 1) for i in run], 1)
+                    for tap in phases[run[0]]
+                ]
+                matrices[read] = builder.matrix(biases[group].repeat(len(run)), *weights)
+            pieces = [p for i in read for p in zip(starts[window[i]][group], sizes, strict=True)]
+            segments = [(taps.index(tap), *piece) for tap in phases[run[0]] for piece in pieces]
+            offset = ((run[0] * places + place) * groups + group) * biases.shape[1]
+            parts.append(Part(tuple(segments), matrices[read], offset))
+    return parts
 
 
 def _runs(phases: Phases) -> list[list[int]]:

@@ -1,13 +1,13 @@
 """Merges steps, so that a row is finished while it is still in cache."""
 
 import collections
+from collections.abc import Sequence
 
 import torch
 
 from dilconv._stream.builder import Builder
 from dilconv._stream.steps import (
-    SWAPPED,
-    Function,
+    OWN_ROW,
     Instruction,
     Kind,
     Padding,
@@ -35,9 +35,10 @@ class _Fusion:
             writer is None
             or self.readers[source.signal] > 1
             or writer.frames > 1
+            or writer.is_integer
             or source.padding != Padding.NONE
             or signals[source.signal].width != signals[step.result].width
-            or (source.taps[0] and writer.kind in (Kind.ACCUMULATE, Kind.RAMP))
+            or (source.taps[0] and (writer.remembers or writer.kind == Kind.RAMP))
         ):
             return None
         return None if writer.kind == Kind.INPUT else writer
@@ -45,7 +46,7 @@ class _Fusion:
     def _take_over(self, writer: Step, source: Source, step: Step) -> None:
         """Makes the writer compute the rows that `step` wants, in its place."""
         writer.sources = [_shifted(each, source.taps[0]) for each in writer.sources]
-        writer.rows, writer.result = step.rows, step.result
+        writer.rows, writer.result, writer.is_integer = step.rows, step.result, step.is_integer
         writer.ops += step.ops
         self.writers[step.result] = writer
 
@@ -73,7 +74,7 @@ class _Fusion:
             parts.append(Part(ours.segments + segments, stacked[pair], ours.offset))
         writer.parts = parts
         writer.sources += [_shifted(each, shift) for each in other.sources]
-        writer.ops.insert(-1, *other.ops[:1])
+        writer.ops.insert(-1, other.ops[0])
         self.absorbed.add(other)
         return True
 
@@ -85,28 +86,47 @@ class _Fusion:
             or step.sources[0].stride > 1
         ):
             return step
-        ((function, operand),) = step.instructions
-        choices = [(function, step.first, operand)]
-        if len(step.sources) == 2 and function in SWAPPED:
-            choices.append((SWAPPED[function], operand, step.first))
-        for function, own, other in choices:
-            if (writer := self._sole_feeder(step.sources[own.tap], step)) is None:
+        ((function, operands),) = step.instructions
+        for tap, own in enumerate(step.sources):
+            if (writer := self._sole_feeder(own, step)) is None:
                 continue
-            self._take_over(writer, step.sources[own.tap], step)
-            if len(step.sources) == 1:
-                if function < Function.ABS:  # a pool of one tap, which changes nothing
+            self._take_over(writer, own, step)
+            others = [source for source in step.sources if source is not own]
+            if function == "add" and others:
+                second = self._sole_feeder(others[0], step)
+                if second is not None and self._add_product(writer, second, others[0].taps[0]):
                     return writer
-                writer.instructions.append(Instruction(function))
-                return writer
-            source = step.sources[other.tap]
-            second = self._sole_feeder(source, step) if function == Function.ADD else None
-            if second is None or not self._add_product(writer, second, source.taps[0]):
-                writer.instructions.append(
-                    Instruction(function, other._replace(tap=writer.tap_count))
-                )
-                writer.sources.append(source)
+            first = writer.tap_count
+            renamed = [
+                OWN_ROW if x.tap == tap else x._replace(tap=first + x.tap - (x.tap > tap))
+                for x in operands
+            ]
+            if function == "add":  # a product adds its second operand in its registers
+                renamed.sort()
+            writer.instructions.append(Instruction(function, tuple(renamed)))
+            writer.sources += others
             return writer
         return step
+
+
+def _repeated(parts: Sequence[Part]) -> list[Part]:
+    """Joins parts that differ only by even steps, as a convolution's do across a spectrum."""
+    runs: dict[tuple[int, tuple[tuple[int, int], ...]], list[Part]] = {}
+    for part in parts:
+        run = runs.setdefault((part.matrix, tuple(each[::2] for each in part.segments)), [])
+        if run:
+            last = run[-1]
+            pairs = zip(part.segments, last.segments, strict=True)
+            (distance, *others) = {ours[1] - theirs[1] for ours, theirs in pairs} or {0}
+            steps = distance // last.repeats, (part.offset - last.offset) // last.repeats
+            is_next = (distance, part.offset - last.offset) == tuple(
+                n * last.repeats for n in steps
+            )
+            if is_next and not others and min(steps) >= 0 and last[4:] in (steps, (0, 0)):
+                run[-1] = Part(*last[:3], last.repeats + 1, *steps)
+                continue
+        run.append(part)
+    return [part for run in runs.values() for part in run]
 
 
 def fuse(builder: Builder) -> None:
@@ -118,3 +138,5 @@ def fuse(builder: Builder) -> None:
         order.pop(merged, None)
         order[merged] = None
     builder.steps = [step for step in order if step not in fusion.absorbed]
+    for step in builder.steps:
+        step.parts = _repeated(step.parts)

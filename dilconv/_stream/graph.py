@@ -6,8 +6,10 @@ gives the same nodes, such a change belongs to the edge, and is no node of its o
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +17,13 @@ import torch
 from torch import Tensor
 
 from dilconv._ops.arguments import ArgumentError
+from dilconv._runtime import private
 
 Shape = tuple[int, ...]
 Fill = float | str  # a number, or a mode of torch.nn.functional.pad
+
+LONGEST = 1 << 40  # no signal is taken to reach it
+FIXED_STRETCH = "takes a fixed number of samples from one end of the signal"
 
 
 class NotStreamable(ArgumentError):
@@ -37,6 +43,16 @@ class Result(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     value: Tensor | None = None  # known for all but signals
+
+
+class Cut(NamedTuple):
+    """A slice of a signal, as the model wrote it."""
+
+    layer: str
+    axis: int
+    start: int | None
+    end: int | None
+    step: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,6 +93,12 @@ def refusal(layer: str, name: str, why: str) -> NotStreamable:
     return NotStreamable(f"cannot stream {layer}: {name.strip('_')} {why}")
 
 
+@functools.cache
+def defaults_of(op: Any) -> dict[str, Any]:
+    """Of each argument of an op, in order. None where it has no default."""
+    return {argument.name: argument.default_value for argument in private.schema_of(op).arguments}
+
+
 def edges_in(value: Any) -> Iterator[Edge]:
     if isinstance(value, Edge):
         yield value
@@ -106,6 +128,8 @@ class Graph:
     def __init__(self) -> None:
         self.layer = ""
         self.count = 0
+        self.calls = collections.Counter[tuple[str, str]]()  # by layer and name
+        self.cuts: dict[Cut, int] = {}  # with the size that each is taken from
 
     def add(
         self,
@@ -119,6 +143,7 @@ class Graph:
         shapes, dtypes = [r.shape for r in results], [r.dtype for r in results]
         node = Node(name, op, arguments, shapes, dtypes, origin, self.layer, self.count)
         self.count += 1
+        self.calls[self.layer, name] += 1
         return [Edge(node, i, r.shape, r.shape, None, r.value) for i, r in enumerate(results)]
 
     def constant(self, value: Tensor) -> Edge:
@@ -141,6 +166,10 @@ class Graph:
             return self._form("reshape", x, result.shape)
         if name == "slice":
             axis, step = arguments.get("dim", 0) % len(x.shape), arguments.get("step", 1)
+            if x.node.origin == Origin.SIGNAL:
+                end = arguments.get("end")
+                end = None if end is None or end >= LONGEST else end
+                self.cuts[Cut(self.layer, axis, arguments.get("start"), end, step)] = x.shape[axis]
             start = slice(arguments.get("start"), None).indices(x.shape[axis])[0]
             return self._slice(x, axis, start, result.shape[axis], step)
         if name == "pad" and arguments.get("mode", "constant") != "constant":

@@ -1,35 +1,40 @@
-"""`dilconv.stream`, and the Stream that it returns."""
+"""The Stream that users hold."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dilconv._ops.arguments import ArgumentError, integer, is_sequence
+from dilconv._ops.arguments import ArgumentError
+from dilconv._runtime import private
 from dilconv._runtime.explain import FixedSteps
-
-if TYPE_CHECKING:
-    from dilconv._stream.blueprint import Blueprint
+from dilconv._stream.blueprint import Blueprint, Loaded, kept
 
 
-def _check_tensor(name: str, value: Any) -> None:
+def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if not value.is_cpu or value.layout != torch.strided or value.is_complex():
+    if not value.is_cpu or value.layout != torch.strided:
         raise ArgumentError(
-            f"{name} must be a dense, real tensor on the CPU, where streams run; "
+            f"{name} must be a dense tensor on the CPU, where streams run; "
             f"got {value.dtype}, {value.layout}, on {value.device}"
         )
     if value.numel() and not value.untyped_storage().nbytes():
         raise ArgumentError(f"{name} has had its storage freed")
 
 
-def _kept(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
+def _refuse_tracers() -> None:
+    """They would record the allocation of a result, and nothing that fills it."""
+    keys = private.dispatch_mode_keys.PROXY, private.dispatch_mode_keys.FAKE
+    if private.is_jit_tracing() or any(map(private.dispatch_mode, keys)):
+        raise RuntimeError(
+            "a Stream cannot be traced or exported, since it keeps state outside torch. "
+            "dilconv.save writes it to a file"
+        )
 
 
 class Stream(FixedSteps):
@@ -38,11 +43,12 @@ class Stream(FixedSteps):
     Call it with one chunk of each input. It returns every output sample that is now settled.
     """
 
-    def __init__(self, blueprint: Blueprint, state: Any, settings: dict[int, Any]) -> None:
+    def __init__(self, blueprint: Blueprint, state: Any = None) -> None:
         self._blueprint = blueprint
-        self._state = state
-        self._settings = settings  # by position: the inputs without a time axis, as last given
-        self._takes_as_is = all(port and port.dtype == blueprint.dtype for port in blueprint.inputs)
+        self._state = blueprint.new_state() if state is None else state
+        # By position: the inputs without a time axis, as last given. None until they are.
+        self._settings: dict[int, Any] | None = None
+        self._takes_as_is = blueprint.takes_as_is
         self._lock = threading.Lock()  # the engine runs without the GIL
 
     @property
@@ -56,6 +62,8 @@ class Stream(FixedSteps):
         return self._blueprint.receptive_field
 
     def __call__(self, *chunks: Any) -> Any:
+        if private.is_jit_tracing() or private.dispatch_mode_count():
+            _refuse_tracers()
         with self._lock:
             results = self._state.feed(chunks) if self._takes_as_is else None
             if results is None:
@@ -69,7 +77,8 @@ class Stream(FixedSteps):
         for position, (chunk, port) in enumerate(zip(inputs, blueprint.inputs, strict=True)):
             if port is not None:
                 self._check(position, chunk, port.shape, port.dtype)
-                chunks.append(chunk.to(blueprint.dtype).resolve_neg())
+                chunk = chunk.resolve_conj().resolve_neg()
+                chunks.append(torch.view_as_real(chunk) if chunk.is_complex() else chunk)
         before = self._settings
         try:
             self._follow_settings(inputs)
@@ -77,8 +86,9 @@ class Stream(FixedSteps):
             if results is None:
                 raise ArgumentError("a chunk must be a tensor whose data can be read")
         except BaseException:
-            if self._settings is not before:
+            if before is not None and self._settings is not before:
                 self._adopt(before)
+            self._settings = before
             raise
         return results
 
@@ -86,7 +96,7 @@ class Stream(FixedSteps):
         return "the chunk" if len(self._blueprint.inputs) == 1 else f"input {position}"
 
     def _check(self, position: int, x: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
-        _check_tensor(self._name(position), x)
+        check_tensor(self._name(position), x)
         fits = x.dim() == len(shape) and all(
             n in (-1, size) for n, size in zip(shape, x.shape, strict=True)
         )
@@ -99,8 +109,9 @@ class Stream(FixedSteps):
 
     def _follow_settings(self, inputs: Sequence[Any]) -> None:
         """Takes up any change in the inputs without a time axis."""
-        changed = False
-        for position, old in self._settings.items():
+        examples = self._blueprint.examples
+        changed = self._settings is None and bool(examples)
+        for position, old in (self._settings or examples).items():
             new = inputs[position]
             if isinstance(old, Tensor):
                 self._check(position, new, old.shape, old.dtype)
@@ -110,29 +121,16 @@ class Stream(FixedSteps):
                     f"{self._name(position)} is no tensor, so it must stay {old!r}, got {new!r}"
                 )
         if changed:
-            self._adopt({position: _kept(inputs[position]) for position in self._settings})
+            self._adopt({position: kept(inputs[position]) for position in examples})
 
     def _adopt(self, settings: dict[int, Any]) -> None:
-        for signal, frame in self._blueprint.constants(settings).items():
-            self._state.set(signal, frame.data_ptr())
+        self._blueprint.adopt(self._state, settings)
         self._settings = settings
 
     def flush(self) -> Any:
         """What remains if the signal ends here. The next chunk starts a new signal."""
+        _refuse_tracers()
         with self._lock:
-            received = self._state.received()
-            if not any(received):
-                self._state.reset()
-                ports = self._blueprint.outputs
-                return self._blueprint.structured(
-                    [torch.empty([max(n, 0) for n in p.shape], dtype=p.dtype) for p in ports]
-                )
-            if why := self._blueprint.mismatch(received):
-                totals = " and ".join(map(str, received))
-                raise ArgumentError(
-                    f"the signal cannot end after {totals} samples: {why}. "
-                    "Feed it more, or call reset()"
-                )
             return self._blueprint.structured(self._state.flush())
 
     def reset(self) -> None:
@@ -143,7 +141,9 @@ class Stream(FixedSteps):
     def clone(self) -> Stream:
         """An independent stream at the same point, which shares the weights."""
         with self._lock:
-            return Stream(self._blueprint, self._state.clone(), self._settings)
+            twin = Stream(self._blueprint, self._state.clone())
+            twin._settings = self._settings
+            return twin
 
     __copy__ = clone
 
@@ -151,70 +151,20 @@ class Stream(FixedSteps):
         return self.clone()
 
     def __reduce__(self) -> Any:
-        raise TypeError("a Stream holds packed weights and cannot be saved; save its model instead")
+        raise TypeError("a Stream cannot be pickled. Use dilconv.save, or save its model instead")
 
     def __repr__(self) -> str:
         return f"Stream(latency={self.latency}, receptive_field={self.receptive_field})"
 
     def _steps(self) -> list[tuple[str, str, str, str, str]]:
         """For `explain`: each step's layer, ops, problem, algorithm and variant."""
-        blueprint = self._blueprint
-        return [
-            (
-                step.layer.rpartition(" (")[0].removeprefix("the model"),
-                "+".join(step.ops),
-                blueprint.describe(step),
-                step.kind.name.lower(),
-                "" if step.compute else blueprint.isa,
-            )
-            for step in blueprint.steps
-        ]
+        isa = self._blueprint.isa
+        return [(*row, "" if row[-1] == "torch" else isa) for row in self._blueprint.rows]
 
+    def _words(self) -> bytes:
+        """The stream at the start of a signal, as csrc/engine/stream.h reads it."""
+        return self._blueprint.words()
 
-def _time_axes(examples: Sequence[Any], dim: Any) -> list[int | None]:
-    if not is_sequence(dim):
-        dim = [dim if isinstance(x, Tensor) or len(examples) == 1 else None for x in examples]
-    if len(dim) != len(examples):
-        raise ArgumentError(
-            f"dim must have one entry for each of {len(examples)} examples, got {dim}"
-        )
-    axes: list[int | None] = []
-    for position, (example, axis) in enumerate(zip(examples, dim, strict=True)):
-        if axis is not None or not isinstance(example, int | float | str | None):
-            _check_tensor(f"example {position}", example)
-        if axis is not None:
-            axis = integer("dim", axis)
-            if not -example.dim() <= axis < example.dim() or example.numel() == 0:
-                raise ArgumentError(
-                    f"example {position} must have an axis {axis} and hold at least one sample, "
-                    f"got shape {tuple(example.shape)}"
-                )
-            axis %= example.dim()
-        axes.append(axis)
-    if all(axis is None for axis in axes):
-        raise ArgumentError("stream needs an example with a time axis")
-    return axes
-
-
-def stream(
-    model: Callable[..., Any], *examples: Any, dim: int | Sequence[int | None] | None = -1
-) -> Stream:
-    """Makes an offline model take its input a chunk at a time, with the same results.
-
-    `examples` are one whole input of the model, and `dim` is their time axis: one integer for all,
-    or one entry each, with None for an input that has no time axis. The model is read once, in eval
-    mode, and is not changed. If a layer cannot stream, the error names it and says why.
-    """
-    from dilconv._stream.blueprint import Blueprint
-    from dilconv._stream.short_signals import shortest_signal
-    from dilconv._stream.survey import Survey
-
-    if not callable(model):
-        raise TypeError(f"stream needs a model or function, got {type(model).__name__}")
-    axes = _time_axes(examples, dim)
-    survey = Survey(model, examples, axes)
-    blueprint = Blueprint(survey, examples, axes)
-    settings = {i: _kept(x) for i, x in enumerate(examples) if axes[i] is None}
-    live = Stream(blueprint, blueprint.new_state(), settings)
-    blueprint.shortest = shortest_signal(live, survey)
-    return live
+    @staticmethod
+    def _from_words(data: bytes) -> Stream:
+        return Stream(Loaded(bytes(data)))

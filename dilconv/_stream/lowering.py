@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -10,22 +11,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dilconv._stream import staircase, through_torch
+from dilconv._stream import integers, staircase, through_torch
 from dilconv._stream.builder import Builder, Frames, Stretch, Value, in_order
 from dilconv._stream.call import RULES, Call
-from dilconv._stream.graph import Edge, Fill, Node, NotStreamable, Origin, replaced
+from dilconv._stream.graph import (
+    FIXED_STRETCH,
+    Edge,
+    Fill,
+    Node,
+    NotStreamable,
+    Origin,
+    edges_in,
+    replaced,
+)
 from dilconv._stream.lengths import Band, Length, Lengths
 from dilconv._stream.rules import ends
-from dilconv._stream.steps import Kind, Operand, Setting, Step
+from dilconv._stream.steps import LIMITS, Kind, Port, Setting, Step
 from dilconv._stream.survey import Sizes, Survey
 
-_FIXED_STRETCH = "takes a fixed number of samples from one end of the signal"
-
-
-class Port(NamedTuple):
-    shape: tuple[int, ...]  # with -1 for time
-    axis: int
-    dtype: torch.dtype
+# Why each of the tracer's own nodes cannot do without a time axis.
+_TIMELESS = {
+    "assignment": "writes in place to a part of an input without a time axis",
+    "noise": "is random and has no time axis. Pass it in as an input without one",
+    "recurrence": FIXED_STRETCH,
+    "fourier": FIXED_STRETCH,
+}
 
 
 class Lowered(NamedTuple):
@@ -76,10 +86,10 @@ class _Lowering:
         self.inputs: dict[int, Value] = {}
         for position, (example, axis) in enumerate(zip(examples, axes, strict=True)):
             if axis is not None:
-                builder.op = "input"
+                builder.op, builder.layer = "input", f"input {position}"
                 step_ = Step(Kind.INPUT, Length(len(builder.steps)), [])
-                step_.shape = replaced(example.shape, axis, -1)
-                layout = in_order(replaced(example.shape, axis, 1))
+                step_.port = Port(replaced(example.shape, axis, -1), example.dtype)
+                layout = in_order(replaced(example.shape, axis, 1) + (2,) * example.is_complex())
                 self.inputs[position] = builder.add(step_, layout, axis)
             elif isinstance(example, Tensor):
                 self.inputs[position] = Setting(len(builder.settings), example.detach().clone())
@@ -164,7 +174,7 @@ class _Lowering:
         ]
         if isinstance(x, Stretch):
             if not edge.kept == edge.shape == edge.node.shapes[edge.index] or varying:
-                raise user.refusal(_FIXED_STRETCH)
+                raise x.refusal
             return x
         if not isinstance(x, Frames):
             if varying:
@@ -176,9 +186,10 @@ class _Lowering:
             and edge.shape == edge.kept
             and replaced(edge.kept, x.axis, 1) == x.cells.shape
         ):
-            return Stretch(x, list(range(edge.kept[x.axis])))
+            count = edge.kept[x.axis]
+            return Stretch(x, list(range(count)), self.survey.stretch_refusal(user, count))
         if varying != [x.axis] or not _varies(kept[x.axis]):
-            raise user.refusal(_FIXED_STRETCH)
+            raise self.survey.stretch_refusal(user, edge.kept[x.axis])
         return self._resize(x, edge, user, kept[x.axis], shapes[x.axis], fill)
 
     def _unchanging(
@@ -223,10 +234,17 @@ class _Lowering:
         node, index = call.node, call.index
         if stretch := ends.stretch(call):
             return stretch
-        if _holds(Stretch, list(call.values.values())):
-            raise node.refusal(_FIXED_STRETCH)
-        if _holds(Frames, list(call.values.values())):
-            raise node.refusal("reduces time to a fixed size, which takes the whole signal")
+        if stretch := _find(Stretch, list(call.values.values())):
+            raise stretch.refusal
+        if _find(Frames, list(call.values.values())):
+            if node.name == "slice":
+                raise self.survey.stretch_refusal(node, node.shapes[0][call["dim"]])
+            raise node.refusal(
+                "reduces time to a fixed size, which takes the whole signal. A window or a "
+                "running sum would stream"
+            )
+        if node.name in _TIMELESS:
+            raise node.refusal(_TIMELESS[node.name])
         arguments, shape = {name: call[name] for name in call.values}, node.shapes[index]
         name, op = node.name, node.op
 
@@ -246,10 +264,16 @@ class _Lowering:
                 return _padded(x, [*sides, (given["before"], after)], given["fill"])
             return x.reshape(shape)
 
-        if name == "assignment":
-            raise node.refusal("writes in place to a part of an input without a time axis")
-
         return self.builder.derive(evaluate, arguments)
+
+    def _check_limits(self, call: Call) -> None:
+        lengths = [max(self.survey.lengths(point)) for point in self.survey.points]
+        rate = (max(call.sizes) - min(call.sizes)) / (max(lengths) - min(lengths))
+        if rate > LIMITS["rate"] or max(rate, 1) * math.prod(call.shape) > LIMITS["values"]:
+            raise call.refusal(
+                f"makes {rate:.6g} samples of {math.prod(call.shape)} values from each sample of "
+                f"the input. The limits are {LIMITS['rate']} samples, and {LIMITS['values']} values"
+            )
 
     def _lower(self, node: Node, index: int, values: dict[str, Any]) -> Value | Stretch:
         sizes = self.survey.result_sizes(node, index)
@@ -267,15 +291,21 @@ class _Lowering:
         )
         if node.op is not None and torch.Tag.nondeterministic_seeded in node.op.tags:
             raise node.refusal(through_torch.why_not(call) or "")
+        if node.name == "final_state":
+            raise NotStreamable(
+                f"cannot stream {node.layer}: its final state is used, which takes the whole "
+                "sequence. Use only its output"
+            )
         if not varying:
             return self._fixed(call)
         if len(varying) > 1:
             raise node.refusal("relates every moment to every other, as attention does")
         if call.dtype.is_complex or 0 in call.shape:
             raise node.refusal("gives a signal that is complex or has no channels")
+        self._check_limits(call)
         joins = node.name == "assignment" or (node.name == "cat" and call["dim"] == axis)
-        if _holds(Stretch, [x for name, x in values.items() if not joins or name == "new"]):
-            raise node.refusal(_FIXED_STRETCH)
+        if stretch := _find(Stretch, [x for key, x in values.items() if not joins or key == "new"]):
+            raise stretch.refusal
         y = RULES[node.name](call) if node.name in RULES else None
         if y is None:
             if why := through_torch.why_not(call):
@@ -295,24 +325,38 @@ class _Lowering:
         edges = [edge for node in survey.nodes for edge in node.edges()]
         edges += [leaf for leaf in survey.reference.outputs if isinstance(leaf, Edge)]
         wanted = {(edge.node, edge.index) for edge in edges}
+        steps: dict[Node, list[Step]] = {}
         for node in survey.nodes:
             builder.layer, builder.op = node.layer, node.name.strip("_")
+            own: list[Step] = []
             if node.name == "input":
-                self.results[node, 0] = self.inputs[node.arguments["position"]]
+                x = self.results[node, 0] = self.inputs[node.arguments["position"]]
+                own = [
+                    step
+                    for step in builder.steps
+                    if isinstance(x, Frames) and step.result == x.signal
+                ]
             elif node.name != "constant":
                 indices = [index for index in range(len(node.shapes)) if (node, index) in wanted]
                 try:
                     values = {name: self._arguments(x, node) for name, x in node.arguments.items()}
+                    count = len(builder.steps)
                     for index in indices:
                         self.results[node, index] = self._lower(node, index, values)
+                    own = builder.steps[count:]
                 except NotStreamable as refusal:
                     if node.origin > Origin.COUNT:
                         raise
                     self.results |= {(node, index): refusal for index in indices}
+            if any(
+                isinstance(self.results.get((node, i)), Frames) for i in range(len(node.shapes))
+            ):
+                steps[node] = own
         outputs = [self._output(leaf) for leaf in survey.reference.outputs]
         if not any(isinstance(output, Port) for output in outputs):
             raise NotStreamable("cannot stream the model: it returns no tensor")
-        return Lowered(builder, outputs, survey.reference.structure, self._dtype())
+        dtype = integers.settle(steps, list(edges_in(survey.reference.outputs)))
+        return Lowered(builder, outputs, survey.reference.structure, dtype)
 
     def _output(self, leaf: Any) -> Any:
         if not isinstance(leaf, Edge):
@@ -322,43 +366,28 @@ class _Lowering:
         )
         self.builder.layer, self.builder.op = "", "output"
         x = self.value(leaf, user)
+        if isinstance(x, Stretch):
+            raise x.refusal
         if not isinstance(x, Frames) or x.cells.shape[x.axis] > 1:
             raise user.refusal("has no axis that holds time alone")
-        x, start = self.builder.arranged(x, in_order(x.cells.shape))
-        step = Step(Kind.OUTPUT, x.length, [self.builder.source(x)], first=Operand(0, start))
-        shape = replaced(x.cells.shape, x.axis, -1)
-        step.shape, step.ops = shape, ["output"]
+        source, operand = self.builder.dense(x)
+        port = Port(replaced(x.cells.shape, x.axis, -1), leaf.dtype)
+        if leaf.node.name == "complex":
+            port = Port(port.shape[:-1], leaf.dtype.to_complex())
+        step = Step(Kind.OUTPUT, x.length, [source], port=port, details=(operand,), ops=["output"])
         self.builder.steps.append(step)
-        return Port(shape, x.axis, leaf.dtype)
-
-    def _dtype(self) -> torch.dtype:
-        """float64 if a signal is, or if integer arithmetic needs the exact count of samples."""
-        for (node, index), value in self.results.items():
-            if isinstance(value, Frames) and node.dtypes[index] == torch.float64:
-                return torch.float64
-        counts_exactly = any(
-            node.op is not None
-            and torch.Tag.pointwise in node.op.tags
-            and (
-                node.name not in ("add", "sub", "mul", "div") or node.arguments.get("rounding_mode")
-            )
-            and edge.node.origin == Origin.COUNT
-            and not edge.dtype.is_floating_point
-            and isinstance(self.results.get((edge.node, edge.index)), Frames)
-            for node in self.survey.nodes
-            for edge in node.edges()
-        )
-        return torch.float64 if counts_exactly else torch.float32
+        return port
 
 
-def _holds(kind: type, value: Any) -> bool:
-    return (
-        any(_holds(kind, x) for x in value) if isinstance(value, list) else isinstance(value, kind)
-    )
+def _find(kind: type, value: Any) -> Any:
+    """The first of a kind in nested lists, or None."""
+    if isinstance(value, list):
+        return next((found for x in value if (found := _find(kind, x)) is not None), None)
+    return value if isinstance(value, kind) else None
 
 
-def lower(survey: Survey, examples: Sequence[Any], axes: Sequence[int | None]) -> Lowered:
+def lower(survey: Survey) -> Lowered:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         while True:
             with contextlib.suppress(_SurveyGrew):
-                return _Lowering(survey, examples, axes).run()
+                return _Lowering(survey, *survey.call[1:]).run()

@@ -14,6 +14,7 @@ from dilconv._stream.steps import Kind, Padding, Source, Step
 # below. Each pass reads all the weights, so heavy weights earn more room.
 _MOST_FRAMES = 256
 _LEAST_ROOM_BYTES = 8 << 20
+_MOST_ROOM_BYTES = 128 << 20
 
 
 def _bands(builder: Builder) -> tuple[dict[Step, Band], dict[int, Band]]:
@@ -50,13 +51,23 @@ def capacities(builder: Builder, element_bytes: int, weight_bytes: int) -> dict[
                 held[source.signal] = max(held[source.signal], frames[source.signal].high - oldest)
     per_sample = sum(band.rate * builder.signals[signal].width for signal, band in frames.items())
     slowest = min(band.rate for band in frames.values())
-    fitting = max(_LEAST_ROOM_BYTES, weight_bytes // 2) * slowest // (per_sample * element_bytes)
+    room = min(max(_LEAST_ROOM_BYTES, weight_bytes // 2), _MOST_ROOM_BYTES)
+    fitting = room * slowest // (per_sample * element_bytes)
     samples = min(max(fitting, 1), _MOST_FRAMES) / slowest
     return {
         step.result: step.frames
         * (math.ceil((held[step.result] + samples * frames[step.result].rate) / step.frames) + 1)
         for step in builder.steps
         if step.kind != Kind.OUTPUT
+    }
+
+
+def spare_frames(builder: Builder) -> dict[Step, int]:
+    """For each output: the most frames that a call gives beyond its rate."""
+    return {
+        step: math.ceil(max(builder.lengths.band(step.rows).high, 0) - min(band.low, 0)) + 1
+        for step, band in _bands(builder)[0].items()
+        if step.kind == Kind.OUTPUT
     }
 
 
@@ -83,7 +94,7 @@ def receptive_field(steps: Sequence[Step], lengths: Lengths) -> int | float:
             if step.result not in spans or (step.kind == Kind.OUTPUT and step is not output):
                 continue
             low, high = spans[step.result]
-            if step.kind == Kind.ACCUMULATE:
+            if step.remembers:
                 return math.inf
             if step.kind == Kind.INPUT:
                 width = int((high - low).max()) + 1

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor
 
 from dilconv._convert import onnx
 from dilconv._ops.conv import vendor
+from dilconv._stream.graph import defaults_of
 
 aten = torch.ops.aten
+
+# Records a node that is no op, from its name and arguments and its result's shape and dtype.
+Form = Callable[[str, dict[str, Any], Sequence[int], torch.dtype], Tensor]
 
 _DILCONV_CONVOLUTIONS = {"conv", "conv_transpose", "conv_bias_activation"}
 
@@ -29,12 +34,16 @@ def out_of_place(name: str, arguments: dict[str, Any]) -> Tensor | None:
     return packet(**arguments).to(target.dtype)
 
 
-def _overlap_and_add(frames: Tensor, hop: int, length: int) -> Tensor:
-    """Frames by their samples, in the last two axes, laid `hop` apart and summed."""
+def overlapped(frames: Tensor, hop: int) -> Tensor:
+    """Frames by their samples, in the last two axes, laid `hop` apart and summed by hops."""
     count = math.ceil(frames.shape[-1] / hop)
     parts = F.pad(frames, (0, count * hop - frames.shape[-1])).split(hop, -1)
     shifted = [F.pad(part, (0, 0, i, count - 1 - i)) for i, part in enumerate(parts)]
-    total = sum(shifted[1:], shifted[0]).flatten(-2)
+    return sum(shifted[1:], shifted[0])
+
+
+def _overlap_and_add(frames: Tensor, hop: int, length: int) -> Tensor:
+    total = overlapped(frames, hop).flatten(-2)
     return F.pad(total, (0, length - total.shape[-1]))
 
 
@@ -74,7 +83,7 @@ def _fold(x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
 def in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
     """The call's result, or None if it is recorded as it is."""
     x: Any = next(iter(arguments.values()), None)
-    given = [arguments.get(a.name, a.default_value) for a in op._schema.arguments]
+    given = list({**defaults_of(op), **arguments}.values())
     if op.namespace == "dilconv":
         if name == "conv_chain":
             return vendor.conv_chain(*given)

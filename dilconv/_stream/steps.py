@@ -10,8 +10,10 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from dilconv._runtime.library import native
 from dilconv._stream.lengths import Length
 
 
@@ -25,6 +27,11 @@ class Kind(enum.IntEnum):
     ACCUMULATE = enum.auto()
     RAMP = enum.auto()
     TORCH = enum.auto()
+    LOOKUP = enum.auto()
+    EXTREME = enum.auto()
+    RECUR = enum.auto()
+    FOURIER = enum.auto()
+    NOISE = enum.auto()
 
 
 class Padding(enum.IntEnum):
@@ -34,42 +41,9 @@ class Padding(enum.IntEnum):
     REFLECT = enum.auto()
 
 
-class Function(enum.IntEnum):
-    ADD = 0
-    SUBTRACT = enum.auto()
-    SUBTRACT_FROM = enum.auto()
-    MULTIPLY = enum.auto()
-    DIVIDE = enum.auto()
-    DIVIDE_INTO = enum.auto()
-    MAXIMUM = enum.auto()
-    MINIMUM = enum.auto()
-    LEAKY_RELU = enum.auto()
-    ELU = enum.auto()
-    KEEP = enum.auto()
-    POWER = enum.auto()
-    ABS = enum.auto()
-    SQUARE = enum.auto()
-    SQRT = enum.auto()
-    EXP = enum.auto()
-    LOG = enum.auto()
-    LOG1P = enum.auto()
-    SIN = enum.auto()
-    COS = enum.auto()
-    TANH = enum.auto()
-    SIGMOID = enum.auto()
-    SILU = enum.auto()
-    GELU = enum.auto()
-    HARDSWISH = enum.auto()
-
-
-# The function that gives the same with its arguments swapped.
-SWAPPED = {
-    **{f: f for f in (Function.ADD, Function.MULTIPLY, Function.MAXIMUM, Function.MINIMUM)},
-    Function.SUBTRACT: Function.SUBTRACT_FROM,
-    Function.SUBTRACT_FROM: Function.SUBTRACT,
-    Function.DIVIDE: Function.DIVIDE_INTO,
-    Function.DIVIDE_INTO: Function.DIVIDE,
-}
+CELLS = ("rnn_tanh", "rnn_relu", "gru", "lstm")
+EXTREMES = ("max", "min", "argmax", "argmin")
+LIMITS: dict[str, int] = native.STREAM_LIMITS
 
 
 class Setting(NamedTuple):
@@ -105,15 +79,44 @@ class Operand(NamedTuple):
     offset: int = 0
 
 
+OWN_ROW = Operand(-1)  # what the step has computed so far
+
+
 class Instruction(NamedTuple):
-    function: Function
-    operand: Operand = Operand()
+    function: str  # of csrc/core/functions.h
+    operands: tuple[Operand, ...]
 
 
 class Part(NamedTuple):
     segments: tuple[tuple[int, int, int], ...]  # tap, offset, depth
     matrix: int
     offset: int
+    repeats: int = 1
+    source_step: int = 0
+    result_step: int = 0
+
+
+class Move(NamedTuple):
+    tap: int
+    start: int
+    to: int
+    size: int
+    step: int
+
+
+class Matrix(NamedTuple):
+    place: int  # among the builder's matrices
+
+
+class Port(NamedTuple):
+    """An input or output. The engine sees a complex one with a last axis of 2."""
+
+    shape: tuple[int, ...]  # with -1 for time
+    dtype: torch.dtype
+
+    @property
+    def axis(self) -> int:
+        return self.shape.index(-1)
 
 
 @dataclasses.dataclass(eq=False)
@@ -124,16 +127,16 @@ class Step:
     result: int = -1
     frames: int = 1
     instructions: list[Instruction] = dataclasses.field(default_factory=list)
-    shape: Sequence[int] = ()
+    is_integer: bool = False
+    port: Port | None = None
     parts: Sequence[Part] = ()
-    moves: Sequence[tuple[int, int, int, int, bool]] = ()  # tap, from, to, count, repeat
-    first: Operand = Operand()  # noqa: RUF009
-    start: float = 0
-    slope: float = 0
+    # Whatever else its kind has, in the order of its words. A list is written with its count.
+    details: tuple[Any, ...] = ()
     compute: Callable[..., Any] | None = None
     # Not for the engine: which of the first source's taps each frame of a row reads, if not all,
-    # and where the step came from.
+    # whether a row depends on all before it, and where the step came from.
     phase_taps: Sequence[Sequence[int]] = ()
+    remembers: bool = False
     layer: str = ""
     ops: list[str] = dataclasses.field(default_factory=list)
 

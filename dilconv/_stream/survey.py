@@ -5,16 +5,30 @@ Lengths lie on a line through the examples': point k gives an input `example + k
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dilconv._stream import staircase
-from dilconv._stream.graph import Edge, Node, NotStreamable, Origin, edges_in
+from dilconv._stream import branches, staircase
+from dilconv._stream.formulas import Formula
+from dilconv._stream.graph import (
+    FIXED_STRETCH,
+    LONGEST,
+    Cut,
+    Edge,
+    Node,
+    NotStreamable,
+    Origin,
+    edges_in,
+    refusal,
+)
+from dilconv._stream.lengths import Lengths
 from dilconv._stream.staircase import Staircase
 from dilconv._stream.tracer import Limits, Trace, trace
 
@@ -25,6 +39,9 @@ _ADJACENT_POINTS = 16
 SHORTENING = 3  # from each short run to the next
 # The long runs are about as long as gives their largest signal this many elements.
 _ELEMENTS = 1 << 21
+_MOST_BRANCHES = 256
+# A run that a branch calls for may make constants of so many elements.
+_MOST_ELEMENTS = 1 << 27
 
 
 class _Run(NamedTuple):
@@ -33,6 +50,7 @@ class _Run(NamedTuple):
     nodes: dict[Node, Node]
     edges: dict[Edge, Edge]
     changed: set[Edge]  # constants with other values
+    cuts: dict[Cut, int]
 
 
 def _agree(first: Tensor | None, second: Tensor | None) -> bool:
@@ -51,7 +69,7 @@ def _match(reference: Trace, other: Trace) -> _Run:
 
     if reference.structure != other.structure or plain(reference) != plain(other):
         raise NotStreamable("cannot stream the model: what it returns depends on the length")
-    run = _Run({}, {}, set())
+    run = _Run({}, {}, set(), other.cuts)
     pairs = list(zip(edges_in(reference.outputs), edges_in(other.outputs), strict=True))
     while pairs:
         ours, theirs = pairs.pop()
@@ -64,7 +82,11 @@ def _match(reference: Trace, other: Trace) -> _Run:
             or len(node.edges()) != len(twin.edges())
             or (known and run.nodes[node] is not twin)
         ):
-            culprit = node if node.origin >= twin.origin and node.layer else twin
+            counts = reference.calls - other.calls, other.calls - reference.calls
+            candidates = [
+                x for x, extra in zip((node, twin), counts, strict=True) if extra[x.layer, x.name]
+            ]
+            culprit = max(candidates or (node, twin), key=lambda x: (x.origin, bool(x.layer)))
             if "pad" in (node.name, twin.name):
                 padder = node if node.name == "pad" else twin
                 raise padder.refusal("puts cells before the start at some lengths only")
@@ -115,11 +137,13 @@ class Survey:
         self._choose_steps()
 
         self._runs: dict[int, _Run] = {}
+        self._branches: dict[int, str] = {}  # points that the model's code asks about, and where
         points = sorted(self._long_points(self.steps, 3 * _RANDOM_POINTS)[:_RANDOM_POINTS])
         for point in reversed(points):
             self._visit(point)
         if len(self._runs) < 3:
             raise self._length_refusal() from self._failure
+        self._refuse_far_cuts()
         self.nodes = sorted(next(iter(self._runs.values())).nodes, key=lambda node: node.order)
         self._staircases = self._pin_staircases()
         if any(stairs.run > 1 for stairs in self._staircases.values()):
@@ -127,15 +151,16 @@ class Survey:
             for point in range(points[0] + 1, points[0] + 1 + _ADJACENT_POINTS):
                 self._visit(point)
             self._staircases = self._pin_staircases()
+        self._follow_branches()
 
     def lengths(self, point: int, steps: Sequence[int] | None = None) -> list[int]:
         pairs = zip(self.example_lengths, steps or self.steps, strict=True)
         return [length + point * step for length, step in pairs]
 
-    def _trace(self, lengths: Sequence[int]) -> Trace | None:
+    def _trace(self, lengths: Sequence[int], limits: Limits | None = None) -> Trace | None:
         """None if the model takes no input of these lengths."""
         try:
-            return trace(*self.call, lengths, self._limits)
+            return trace(*self.call, lengths, limits or self._limits)
         except NotStreamable:
             raise
         except Exception as error:
@@ -147,9 +172,133 @@ class Survey:
 
     def _length_refusal(self) -> NotStreamable:
         return NotStreamable(
-            f"cannot stream the model: it fails on inputs longer than the example "
-            f"({self._failure}). Is `dim` the time axis?"
+            f"cannot stream {getattr(self._failure, 'failing_layer', 'the model')}: it fails on "
+            f"inputs longer than the example ({self._failure}). Is `dim` the time axis?"
         )
+
+    def branch_refusal(self, point: int) -> NotStreamable:
+        where = (
+            f"{self._branches[point]} branches, and" if point in self._branches else "the model:"
+        )
+        return NotStreamable(
+            f"cannot stream {where} on {self.lengths(point)[0]} samples it computes something else "
+            "than at other lengths. A stream cannot know the length in advance, so treat all alike"
+        )
+
+    def _fixed_cuts(self) -> Iterator[tuple[Cut, int]]:
+        """Slices of time whose bounds stay as they are, with the least size that each was given."""
+        for cut in self.reference.cuts:
+            sizes = {run.cuts.get(cut) for run in self._runs.values()}
+            if len(sizes) > 1 and None not in sizes:
+                yield cut, min(size or 0 for size in sizes)
+
+    def _cut_refusal(self, cut: Cut) -> NotStreamable:
+        size, start = self._example.cuts.get(cut, 0), cut.start or 0
+        end = size if cut.end is None else cut.end + size * (cut.end < 0)
+        first = max(start + size * (start < 0), 0)
+        given = f"[{cut.start or ''}:{'' if cut.end is None else cut.end}]"
+        why = f"{given} {FIXED_STRETCH}"
+        if 2 * (end - first) >= size:
+            why += (
+                ". Count its start from the front and its end from the back, as in "
+                f"[{first or ''}:{min(end - size, 0) or ''}]"
+            )
+        return refusal(cut.layer, "slice", why)
+
+    def _refuse_far_cuts(self) -> None:
+        """Those that only a longer signal would reach."""
+        for cut, size in self._fixed_cuts():
+            if max(cut.end or 0, -(cut.start or 0)) > size:
+                raise self._cut_refusal(cut)
+
+    def stretch_refusal(self, user: Node, count: int) -> NotStreamable:
+        """Blames the slice that took so many samples, if there is one."""
+        for cut, size in self._fixed_cuts():
+            counts = {len(range(n)[cut.start : cut.end : cut.step]) for n in (size, size + 1)}
+            if counts == {count} and (user.name != "slice" or cut.layer == user.layer):
+                return self._cut_refusal(cut)
+        return user.refusal(FIXED_STRETCH)
+
+    def _size_formulas(self, point: int) -> dict[int, list[Formula]]:
+        """The staircases that the model's sizes follow, by their values at a point."""
+        found: dict[int, list[Formula]] = {}
+        for sizes in set(self._all_sizes([*self._runs.values()])):
+            if stairs := self.staircase(sizes):
+                formula = Formula(stairs.at, (), Fraction(stairs.rise, stairs.run), stairs.run)
+                found.setdefault(stairs.at(point), []).append(formula)
+        return found
+
+    def _watch(self, point: int, shadowed: dict[Any, Any]) -> Iterator[branches.Watcher]:
+        """A size is known by its value. Where staircases share one, each gets its turn."""
+        formulas, length, choice, choices = self._size_formulas(point), self.lengths(point)[0], 0, 1
+
+        def size_formula(size: int) -> Formula | None:
+            nonlocal choices
+            if size in formulas:
+                choices = max(choices, len(formulas[size]))
+                return formulas[size][choice % len(formulas[size])]
+            if size in self._example.sizes:
+                return None
+            rate = Fraction(size * self.steps[0], length).limit_denominator(1 << 12)
+            stairs = Staircase(rate.numerator, rate.denominator, -point, size)
+            return Formula(stairs.at, (), rate, stairs.run)
+
+        while choice < choices:
+            watcher, count = branches.Watcher(size_formula, shadowed), len(shadowed)
+            try:
+                trace(*self.call, self.lengths(point), self._limits_at(point), watcher)
+            except NotStreamable:
+                raise
+            except Exception as error:
+                raise NotStreamable(
+                    f"cannot stream {getattr(error, 'failing_layer', 'the model')}: it uses the "
+                    f"input's length in a way that a stream cannot follow ({error})"
+                ) from error
+            if len(shadowed) == count:
+                choice += 1
+                yield watcher
+
+    def _limits_at(self, point: int) -> Limits:
+        growth = max(self.lengths(point)[0] // self.lengths(min(self.points))[0], 1)
+        most = max(min(self._limits.elements * growth, _MOST_ELEMENTS), self._limits.elements)
+        return self._limits._replace(elements=most)
+
+    def _follow_branches(self) -> None:
+        """Runs the model at a length for each way that each comparison of lengths can go."""
+        pairs = zip(self.example_lengths, self.steps, strict=True)
+        points = range(max(-((n - 1) // step) for n, step in pairs), LONGEST // max(self.steps))
+        long, pending = min(self.points), [self.points[0]]
+        seen: set[Any] = set()
+        shadowed: dict[Any, Any] = {}
+        while pending:
+            start = pending.pop()
+            for watcher in self._watch(start, shadowed):
+                for cut in watcher.far_cuts:
+                    if cut in next(self._watch(long, shadowed)).far_cuts and start != long:
+                        raise self._cut_refusal(cut)
+                found = branches.other_ways(watcher.guards, start, points, long, seen)
+                for point, place in found.items():
+                    if self._branches.setdefault(point, place) is place and point >= long:
+                        pending += [point] * self._visit_branch(point)
+                    if len(self._branches) > _MOST_BRANCHES:
+                        raise self.branch_refusal(point)
+
+    def _visit_branch(self, point: int) -> bool:
+        """False if the model refuses that length."""
+        try:
+            traced = self._trace(self.lengths(point), self._limits_at(point))
+            run = traced and _match(self.reference, traced)
+        except NotStreamable:
+            raise self.branch_refusal(point) from None
+        if run and not self._follows_pattern(point, run):
+            sizes = set(self._all_sizes([*self._runs.values(), run]))
+            if not self._keeps_arguments(run) or any(
+                len({*s[:-1]}) < len({*s}) == 2 for s in sizes
+            ):
+                raise self.branch_refusal(point)
+            self._runs[point] = run
+            self._staircases = self._pin_staircases()
+        return run is not None
 
     def _long_points(self, steps: Sequence[int], count: int) -> list[int]:
         least = max(self._growth * self.example_lengths[0] // steps[0], count)
@@ -254,27 +403,35 @@ class Survey:
         runs = more or self._runs.values()
         return all(_plain(run.nodes[node].arguments.get(name)) == ours for run in runs)
 
-    def exceptions(self) -> Iterator[int]:
+    def exceptions(self, rules: Lengths) -> Iterator[int]:
         """Points below the long runs, the examples' too, at which the model breaks its pattern."""
         lengths, step = self.example_lengths, self.steps[0]
-        points, length = {0}, self.lengths(min(self.points))[0]
+        long = min(self.points)
+        points, length = {0, *(k for k in self._branches if k < long)}, self.lengths(long)[0]
         while (length := length // SHORTENING) > 0:
             points.add((length - lengths[0]) // step)
-        for point in sorted(points):
+        for point in sorted(points, key=lambda point: (point not in self._branches, point)):
             if min(self.lengths(point)) > 0:
                 traced = self._trace(self.lengths(point)) if point else self._example
-                if traced is not None and not self._follows_pattern(point, traced):
-                    yield point
+                with contextlib.suppress(NotStreamable):
+                    run = traced and _match(self.reference, traced)
+                    if not run or self._follows_pattern(point, run, rules):
+                        continue
+                yield point
 
-    def _follows_pattern(self, point: int, traced: Trace) -> bool:
-        try:
-            run = _match(self.reference, traced)
-        except NotStreamable:
-            return False
+    def _follows_pattern(self, point: int, run: _Run, rules: Lengths | None = None) -> bool:
+        """`rules` may account for the sizes that follow no single staircase."""
+        points = [*self.points, point]
+        values = [rules.evaluate(self.lengths(k)) for k in points] if rules else []
         for *sizes, size in set(self._all_sizes([*self._runs.values(), run])):
             formula = self.staircase(tuple(sizes))
-            if size != (formula.at(point) if formula else sizes[0]):
+            if size != (formula.at(point) if formula else sizes[0]) and not any(
+                _is_linear_in((*sizes, size), rule) for rule in zip(*values, strict=True)
+            ):
                 return False
+        return self._keeps_arguments(run)
+
+    def _keeps_arguments(self, run: _Run) -> bool:
         for edge, twin in run.edges.items():
             if twin.fill is not None and all(twin.fill != t.fill for t in self.twins(edge)):
                 return False
@@ -283,6 +440,12 @@ class Survey:
             for node in self.nodes
             for name in {*node.arguments, *run.nodes[node].arguments}
         )
+
+
+def _is_linear_in(sizes: Sizes, others: Sizes) -> bool:
+    pairs = list(zip(_from_zero(sizes), _from_zero(others), strict=True))
+    rise, run = max(pairs[:-1], key=lambda pair: abs(pair[1]))
+    return run != 0 and all(size * run == other * rise for size, other in pairs)
 
 
 def _from_zero(sizes: Sizes) -> Sizes:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from dilconv._runtime.private import pytree
 from dilconv._stream.builder import Frames, detached, in_order, shape_of
 from dilconv._stream.call import Call
 from dilconv._stream.graph import edges_in, replaced
@@ -35,9 +35,12 @@ def why_not(call: Call) -> str | None:
     timed = [x for x in leaves if isinstance(x, Frames)]
     unknown = "is not known to treat each moment by itself"
     if "attention" in name:
+        queries = [x for x in timed if x.axis < x.cells.dim() - 2]
+        if len(queries) == len(timed):  # within each frame
+            return None
         return "is attention, in which every moment reads every other"
     if node.op is not None and torch.Tag.nondeterministic_seeded in node.op.tags:
-        return "draws random numbers"
+        return "draws random numbers, of which only normal, uniform and Bernoulli ones stream"
     if node.op is None or node.op.namespace not in ("aten", "dilconv") or not timed:
         return unknown
     if torch.Tag.pointwise in node.op.tags or name in _POINTWISE | _PRODUCTS:
@@ -53,7 +56,7 @@ def why_not(call: Call) -> str | None:
         pairs = zip(terms.split(","), call["tensors"], strict=True)
         letters = {_letter(term, x) for term, x in pairs if isinstance(x, Frames)}
         return None if len(letters) == 1 else "sums over time"
-    names = {a.name for a in node.op._schema.arguments} & {"dim", "dims"}
+    names = set(call.defaults) & {"dim", "dims"}
     if not names or name.startswith(("diag", "_fft")):
         return unknown
     axes = call[names.pop()]

@@ -6,6 +6,8 @@ tensors or in NumPy, as codecs do, and it keeps only one side of `if length % ho
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,14 +17,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from dilconv._stream import spellings
+from dilconv._runtime import private
+from dilconv._stream import layers, spectra, spellings
 from dilconv._stream.borrowing import borrowed, watch_layers
-from dilconv._stream.graph import Edge, Graph, Origin, Result, refusal
+from dilconv._stream.branches import Watcher
+from dilconv._stream.formulas import plain
+from dilconv._stream.graph import Cut, Edge, Graph, Origin, Result, defaults_of, refusal
+from dilconv._stream.steps import CELLS
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 # Composite ops that say more whole than in pieces.
 _KEPT_WHOLE = {
@@ -30,7 +34,6 @@ _KEPT_WHOLE = {
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"),
     *("max_pool1d", "avg_pool1d", "scaled_dot_product_attention", "stft", "istft"),
 }
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _READ_ONLY_SHAPES = {
     *("zeros_like", "ones_like", "full_like", "empty_like"),
     *("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"),
@@ -49,6 +52,9 @@ class Trace(NamedTuple):
     structure: Any
     tensors: int
     largest: int  # elements in a signal
+    sizes: set[int]  # of every axis of every tensor
+    cuts: dict[Cut, int]
+    calls: collections.Counter[tuple[str, str]]
 
 
 class _Layout(NamedTuple):
@@ -64,11 +70,12 @@ class _Layout(NamedTuple):
 class _Placeholder(Tensor):
     """Looks like a CPU tensor. Code that reaches for its data fails, and bakes nothing in."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
+    pairs: Tensor | None = None  # the real tensor that is recorded for a complex signal
 
     @staticmethod
     def __new__(cls, layout: _Layout) -> _Placeholder:
-        return Tensor._make_wrapper_subclass(
+        return private.wrapper_subclass(
             cls,
             layout.shape,
             strides=layout.strides,
@@ -120,7 +127,7 @@ def _tensors(value: Any) -> list[Tensor]:
 @functools.cache
 def _is_composite(op: Any) -> bool:
     return op.overloadpacket.__name__ not in _KEPT_WHOLE and (
-        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+        private.has_kernel(op.name(), _COMPOSITE)
     )
 
 
@@ -129,12 +136,35 @@ def _on_meta(op: Any, arguments: dict[str, Any]) -> Any:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     arguments = _map(Tensor, meta, arguments)
-    if any(a.name == "device" for a in op._schema.arguments):
+    if "device" in defaults_of(op):
         arguments["device"] = torch.device("meta")
     return op(**arguments)
 
 
-class _Recorder(TorchDispatchMode):
+def _pairs(tensor: Tensor) -> Tensor | None:
+    return tensor.pairs if isinstance(tensor, _Placeholder) else None
+
+
+def _packed(pairs: Tensor) -> Tensor:
+    strides = tuple(max(stride // 2, min(stride, 1)) for stride in pairs.stride()[:-1])
+    whole = _Placeholder(_Layout(tuple(pairs.shape[:-1]), strides, pairs.dtype.to_complex()))
+    whole.pairs = pairs
+    return whole
+
+
+def _is_complex(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether a call takes or gives something complex."""
+    return (
+        name in ("complex", "polar", "view_as_complex", "_fft_r2c", "stft")
+        or any(x.is_complex() for x in _tensors(arguments))
+        or any(
+            isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex)
+            for x in arguments.values()
+        )
+    )
+
+
+class _Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
     def __init__(self, limits: Limits) -> None:
         super().__init__()
         self.graph = Graph()
@@ -157,6 +187,12 @@ class _Recorder(TorchDispatchMode):
             self.readers.setdefault(edge.value.untyped_storage().data_ptr(), []).append(edge)
         return edge
 
+    def output(self, tensor: Tensor) -> Edge:
+        pairs = _pairs(tensor)
+        if pairs is None:
+            return self.edge(tensor)
+        return self.edge(self.form("complex", {"self": pairs}, pairs.shape, pairs.dtype))
+
     def placeholder(self, layout: _Layout, edge: Edge) -> Tensor:
         tensor = _Placeholder(layout)
         self.slots[id(tensor)] = _Slot(tensor, edge, fresh=True)
@@ -164,27 +200,48 @@ class _Recorder(TorchDispatchMode):
             self.largest = max(self.largest, tensor.numel())
         return tensor
 
+    def form(
+        self, name: str, arguments: dict[str, Any], shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        with private.without_dispatch():
+            layout = _Layout.of(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+            recorded = _map(Tensor, self.edge, arguments)
+        (edge,) = self.graph.add(name, recorded, [Result(layout.shape, dtype)], Origin.SIGNAL)
+        return self.placeholder(layout, edge)
+
+    def origin(self, tensor: Tensor) -> Origin:
+        if _pairs(tensor) is not None:
+            return Origin.SIGNAL
+        edge = self.slots[id(tensor)].current() if id(tensor) in self.slots else None
+        return edge.node.origin if edge else Origin.CONSTANT
+
     def refuse(self, name: str, why: str) -> Exception:
         return refusal(self.graph.layer, name, why)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, schema = op.overloadpacket.__name__, op._schema
+        name = op.overloadpacket.__name__
         if len(self.slots) > self.limits.tensors:
-            raise self.refuse(name, "runs more often on a longer input, as in a recurrent loop")
-        arguments = dict(
-            zip((a.name for a in schema.arguments), args, strict=False), **kwargs or {}
-        )
-        edges = [self.slot(tensor).current() for tensor in _tensors(arguments)]
-        origin = max((edge.node.origin for edge in edges if edge), default=Origin.CONSTANT)
-        if origin == Origin.SIGNAL and name in _RECURRENT:
-            raise self.refuse(name, "is a recurrent layer")
-        if _is_composite(op):
-            with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs or {})
-        if origin >= Origin.SETTING:
-            with self:
-                if (result := spellings.in_simpler_ops(op, name, arguments)) is not None:
-                    return result
+            raise self.refuse(
+                name,
+                "runs more often on a longer input, as in a recurrent loop. Use nn.GRU or nn.LSTM",
+            )
+        arguments = dict(zip(defaults_of(op), args, strict=False), **kwargs or {})
+        origin = max(map(self.origin, _tensors(arguments)), default=Origin.CONSTANT)
+        with self:
+            if origin == Origin.SIGNAL and name in CELLS:
+                if (result := layers.recurrent(name, arguments, self.form)) is None:
+                    raise self.refuse(name, "takes packed sequences. Give it a plain tensor")
+                return result
+            if _is_composite(op):
+                return private.call_kernel(op, _COMPOSITE, *args, **kwargs or {})
+            result = layers.noise(name, arguments, self.form)
+            if result is None and origin >= Origin.SETTING:
+                result = spellings.in_simpler_ops(op, name, arguments)
+            if result is not None:
+                return result
+        is_filled = name in ("ones_like", "full_like", "new_ones", "new_full", "new_empty_strided")
+        if origin == Origin.SIGNAL and _is_complex(name, arguments) and not is_filled:
+            return self._complex(op, name, arguments)
         if name in _READ_ONLY_SHAPES:
             like = args[0]
             arguments["self"] = torch.empty((), dtype=like.dtype).expand(like.shape)
@@ -193,9 +250,45 @@ class _Recorder(TorchDispatchMode):
             origin = Origin.COUNT
         elif torch.Tag.nondeterministic_seeded in op.tags:
             origin = Origin.SIGNAL
-        if schema.is_mutable:
+        if private.schema_of(op).is_mutable:
             return self._write(op, name, arguments, origin)
         return self._call(op, name, arguments, origin)
+
+    def _complex(self, op: Any, name: str, arguments: dict[str, Any]) -> Any:
+        """A call with a complex signal among its arguments or results."""
+
+        def unpacked(x: Tensor) -> Any:
+            if not x.is_complex():
+                return x
+            pairs = _pairs(x)
+            return spectra.Complex(torch.view_as_real(x.resolve_conj()) if pairs is None else pairs)
+
+        target = arguments.get("self")
+        if private.schema_of(op).is_mutable:
+            if not isinstance(target, Tensor) or (target.is_complex() and _pairs(target) is None):
+                raise self.refuse(name, "writes to a complex constant. Make that with zeros_like")
+            with self:
+                result = spellings.out_of_place(name, arguments)
+                if result is None or torch.Tag.inplace_view in op.tags:
+                    raise self.refuse(name, "writes to a complex argument. Use its other form")
+                parts = [unpacked(x) for x in (target, result)]
+                torch.ops.aten.copy_(*(x.pairs if target.is_complex() else x for x in parts))
+            return target
+        like = None if name in spectra.TRANSFORMS else self._layouts(op, name, arguments)
+        with self:
+            result = spectra.in_real_ops(op, name, _map(Tensor, unpacked, arguments), self.form)
+        if result is None:
+            raise self.refuse(name, "does not stream on complex signals. Use their real parts")
+        real = result.pairs if isinstance(result, spectra.Complex) else result
+        if like is not None and isinstance(real, _Placeholder) and not op.is_view:
+            # With the strides that torch gives it, which decide what may be viewed how.
+            layout = _Layout.of(torch.view_as_real(like) if like.is_complex() else like)
+            converted = real
+            if real.dtype != layout.dtype:
+                with self:
+                    converted = real.to(layout.dtype)
+            real = self.placeholder(layout, self.edge(converted))
+        return _packed(real) if isinstance(result, spectra.Complex) else real
 
     def _layouts(self, op: Any, name: str, arguments: dict[str, Any]) -> Any:
         if torch.Tag.data_dependent_output in op.tags:
@@ -280,8 +373,11 @@ class _Recorder(TorchDispatchMode):
             if result is None:
                 raise self.refuse(name, "writes to its argument")
             edge = self.slot(result).current() or self.graph.constant(result)
+            if edge.node.origin < origin:  # what is overwritten has no data, whatever it now holds
+                given = [Result(edge.shape, edge.dtype, edge.value)]
+                (edge,) = self.graph.add("reshape", {"self": edge}, given, origin)
         if torch.Tag.inplace_view in op.tags and result is not None:
-            with torch._C._DisableTorchDispatch():
+            with private.without_dispatch():
                 target.as_strided_(result.shape, result.stride(), 0)
             self.slots[id(target)] = dataclasses.replace(self.slot(result), tensor=target)
             self.slots[id(slot)] = slot
@@ -316,6 +412,7 @@ def trace(
     axes: Sequence[int | None],
     lengths: Sequence[int],
     limits: Limits,
+    watcher: Watcher | None = None,
 ) -> Trace:
     """Runs `model` with the examples that have a time axis brought to `lengths`."""
     recorder = _Recorder(limits)
@@ -323,28 +420,41 @@ def trace(
     for position, (example, axis) in enumerate(zip(examples, axes, strict=True)):
         if isinstance(example, Tensor):
             shape = [next(remaining) if i == axis else n for i, n in enumerate(example.shape)]
-            layout = _Layout.of(torch.empty(shape, dtype=example.dtype, device="meta"))
+            is_packed = axis is not None and example.is_complex()
+            like = torch.empty(shape, dtype=example.dtype, device="meta")
+            layout = _Layout.of(torch.view_as_real(like) if is_packed else like)
             value, origin = (example, Origin.SETTING) if axis is None else (None, Origin.SIGNAL)
             result = Result(layout.shape, layout.dtype, value)
             (edge,) = recorder.graph.add("input", {"position": position}, [result], origin)
-            inputs[position] = recorder.placeholder(layout, edge)
+            tensor = recorder.placeholder(layout, edge)
+            inputs[position] = _packed(tensor) if is_packed else tensor
+    if watcher:
+        watcher.layer = lambda: recorder.graph.layer
+        watcher.is_signal = lambda x: recorder.origin(x) >= Origin.SETTING
+    watching = watcher.watching() if watcher else contextlib.nullcontext()
     with borrowed(model), torch.jit.optimized_execution(False):
         watch_layers(model, functools.partial(setattr, recorder.graph, "layer"))
         try:
             # Below autograd, composite ops arrive whole.
-            with torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
-                leaves, structure = pytree.tree_flatten(model(*inputs))
+            with private.below_views(), recorder, watching:
+                leaves, structure = private.pytree.tree_flatten(model(*inputs))
+            leaves = [plain(leaf) for leaf in leaves]
             for leaf in leaves:
                 if not isinstance(leaf, Tensor | int | float | str | None):
                     why = f"has type {type(leaf).__name__}; return tensors, tuples, lists or dicts"
                     raise refusal("the model", "its result", why)
-            outputs = [recorder.edge(x) if isinstance(x, Tensor) else x for x in leaves]
+            outputs = [recorder.output(x) if isinstance(x, Tensor) else x for x in leaves]
+        except Exception as error:
+            vars(error)["failing_layer"] = recorder.graph.layer
+            raise
         finally:
             for tensor, value in reversed(recorder.undo):
                 for reader in recorder.readers.pop(tensor.untyped_storage().data_ptr(), []):
                     reader.value = reader.value.clone() if reader.value is not None else None
                 tensor.data.copy_(value)
-    traced = Trace(outputs, structure, len(recorder.slots), recorder.largest)
+    sizes = {size for slot in recorder.slots.values() for size in slot.tensor.shape}
+    count, cuts = len(recorder.slots), recorder.graph.cuts
+    traced = Trace(outputs, structure, count, recorder.largest, sizes, cuts, recorder.graph.calls)
     recorder.slots.clear()  # views refer back to the recorder, which would hold on to its tensors
     recorder.readers.clear()
     return traced

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from stream_cases import Apply, check
+from research_models import NoisyDecoder, WaveformDenoiser
+from stream_cases import Apply, check, is_native, run_in_chunks
 
 import dilconv
-from benchmarks.audio_models import Amp
+from benchmarks.audio_models import Amp, SpectralDenoiser
 
 
 def library(name="transformers"):
@@ -37,8 +38,6 @@ def encodec(part, **keywords):
     transformers = library()
     config = transformers.EncodecConfig(num_filters=4, hidden_size=16, **keywords)
     coder = getattr(lively(transformers.EncodecModel(config)), part)
-    kept = [layer for layer in coder.layers if "LSTM" not in type(layer).__name__]
-    coder.layers = torch.nn.ModuleList(kept)
     if part == "encoder":
         return coder, (1, 1, 3200), -1, [321, 3200, 3201, 3519, 5003]
     return coder, (1, 16, 10), -1, [2, 7, 23]
@@ -72,6 +71,8 @@ MODELS = {
     "encodec decoder": lambda: encodec("decoder"),
     "centred encodec encoder": lambda: encodec("encoder", use_causal_conv=False),
     "centred encodec decoder": lambda: encodec("decoder", use_causal_conv=False),
+    "waveform denoiser": lambda: (WaveformDenoiser(), (1, 1, 400), -1, [300, 301, 2003]),
+    "spectral denoiser": lambda: (SpectralDenoiser(64, 4, 2), (2, 400), -1, [300, 301, 2003]),
     "mimi encoder": lambda: library() and mimi("encoder"),
     "mimi decoder": lambda: library() and mimi("decoder"),
     "dac encoder": lambda: dac("encoder"),
@@ -88,7 +89,7 @@ def test_streams_as_it_runs_offline(name, converted):
     reference = torch.no_grad()(lambda _, x: exact(x.double()))
     model = dilconv.convert(model) if converted else model
     live = check(model, torch.randn(shape), lengths, dim, reference=reference)
-    assert "torch" not in {row.algorithm for row in dilconv.explain(live)}
+    assert is_native(live)
     if name in ("amp", "causal tcn", "encodec encoder", "encodec decoder", "mimi decoder"):
         assert live.latency == 0
 
@@ -105,8 +106,36 @@ def test_a_codec_from_audio_to_codes_and_back():
     check(model, torch.randn(1, 1, 2048, dtype=torch.float64), [5003])
 
 
-def test_a_codecs_recurrent_layer_is_named():
+def test_encodec_from_audio_to_codes_and_from_codes_to_audio(tmp_path):
     transformers = library()
-    model = transformers.EncodecModel(transformers.EncodecConfig(num_filters=4, hidden_size=16))
-    with pytest.raises(ValueError, match=r"layers\.13\.lstm \(LSTM\): lstm is a recurrent layer"):
-        dilconv.stream(model.encoder, torch.randn(1, 1, 3200))
+    config = transformers.EncodecConfig(num_filters=4, hidden_size=16, codebook_size=64)
+    codec = lively(transformers.EncodecModel(config)).double().eval()
+    for layer in codec.quantizer.layers:
+        layer.codebook.embed.normal_(0, 0.1)
+
+    def encode(audio):
+        return codec.encode(audio, bandwidth=3.0).audio_codes
+
+    def decode(codes):
+        return codec.decode(codes, [None]).audio_values
+
+    audio = torch.randn(1, 1, 5003, dtype=torch.float64)
+    for function, x in (encode, audio), (decode, encode(audio)):
+        dilconv.save(dilconv.stream(function, x), tmp_path / "codec")
+        pieces = run_in_chunks(dilconv.load(tmp_path / "codec"), x, 7)
+        torch.testing.assert_close(torch.cat(pieces, -1), function(x))
+
+
+def test_a_decoder_with_noise():
+    """Its noise is all that parts the stream from the model, as it parts two runs of the model."""
+    model, x = NoisyDecoder().eval(), torch.randn(1, 16, 400)
+    with torch.no_grad():
+        runs = [model(x) for _ in range(2)]
+        live = dilconv.stream(model, x[..., :8])
+        streamed = torch.cat(run_in_chunks(live, x, 4), -1)
+        assert is_native(live)
+        assert 0.9 < (streamed - runs[0]).norm() / (runs[1] - runs[0]).norm() < 1.1
+        for name, weight in model.named_parameters():
+            if "gain" in name:
+                weight.zero_()
+    check(model, x[..., :8], [2, 37])

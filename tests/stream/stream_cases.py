@@ -48,6 +48,8 @@ def assert_close(pairs, limit=None):
     """The whole, and the start and the end by themselves, where streams go wrong."""
     for got, expected in pairs:
         assert got.shape == expected.shape
+        if expected.is_complex():
+            got, expected = (torch.view_as_real(x.resolve_conj()) for x in (got, expected))
         infinite = expected.isinf()  # a max pool's window may hold nothing
         assert torch.equal(got[infinite].double(), expected[infinite].double())
         got, expected = got.masked_fill(infinite, 0), expected.masked_fill(infinite, 0)
@@ -65,10 +67,15 @@ def offline(model, *inputs):
     """The model's result in float64."""
 
     def widen(x):
-        return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+        is_inexact = isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+        return x.to(torch.promote_types(x.dtype, torch.float64)) if is_inexact else x
 
     with torch.no_grad():
         return copy.deepcopy(model).double().eval()(*map(widen, inputs))
+
+
+def is_native(live):
+    return "torch" not in {row.algorithm for row in dilconv.explain(live)}
 
 
 def check(model, example, lengths, dim=-1, seed=0, reference=offline, limit=None):
@@ -78,7 +85,7 @@ def check(model, example, lengths, dim=-1, seed=0, reference=offline, limit=None
     for length in lengths:
         shape = list(example.shape)
         shape[dim] = length
-        x = torch.randn(shape).to(example.dtype)
+        x = torch.randn(shape, dtype=example.dtype)
         whole = reference(model, x)
         assert_close(joined(run_in_chunks(live, x, cuts(length, rng), dim), whole), limit)
     assert live._state.bytes() == room, "a ring was too small"

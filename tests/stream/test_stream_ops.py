@@ -72,6 +72,22 @@ def in_place(x, layer):
     return (total + y).unsqueeze_(1)
 
 
+def overwritten(x, first, second):
+    y, filled, counted = first(x), x.clone(), x.clone()
+    y[:] = 0
+    filled.fill_(2)
+    counted.copy_(torch.arange(x.shape[-1]))
+    return second(y) + x, second(filled.cumsum(1)), counted * x
+
+
+def comparisons(x):
+    y, mask = x.flip(1), (x > 0) & ~(x >= 1) | (x < -1)
+    results = [x.masked_fill(mask, 3), (x <= y) * x, (x != y.clamp(max=0)) + x, x.bool(), mask]
+    results += [f(3 * x) for f in (torch.floor, torch.ceil, torch.round, torch.trunc, torch.sign)]
+    results += [F.celu(x, 2), F.elu(x, 0.5), F.softplus(x, 3, 2), x.atan2(y), x.hypot(y)]
+    return [*results, x.abs().log10(), x.expm1(), (9 * x).long(), x.argmax(1), *x.min(1)]
+
+
 def trim_to_shorter(x, down, up):
     y = up(down(x))
     length = min(x.shape[-1], y.shape[-1])
@@ -193,6 +209,9 @@ MODELS = {
     ),
     "positions": lambda: Apply(lambda x: x * (torch.arange(x.shape[-1]) % 5) + x.new_ones(1)),
     "in place": lambda: Apply(in_place, conv(3, padding=1)),
+    "overwritten": lambda: Apply(overwritten, conv(3, padding=1), conv(3, padding=1)),
+    "comparisons": lambda: Apply(comparisons),
+    "softmax": lambda: Apply(lambda x: (x.softmax(1), x.log_softmax(0))),
     "ends by hand": lambda: Apply(ends_by_hand),
     "overlap and add": lambda: Apply(overlap_and_add),
     "three halves": lambda: Apply(resample_by_three_halves, nn.Conv1d(4, 3, 14, 2)),
@@ -233,6 +252,11 @@ def test_equals_the_whole_signal(name):
 
 def test_a_signal_shorter_than_a_codecs_padding():
     check(MODELS["codec padding"](), torch.randn(2, 4, 3), range(1, 12))
+
+
+def test_a_length_that_only_torchs_kernel_refuses():
+    layers = nn.Conv1d(2, 2, 2, padding=1, dilation=3), nn.Conv1d(2, 2, 3, padding=5, dilation=2)
+    check(Apply(lambda x, a, b: b(a(x)[..., :-2]), *layers), torch.randn(1, 2, 40), [4, 5, 90])
 
 
 def test_a_model_that_pads_short_signals_to_a_least_length():

@@ -48,8 +48,14 @@ LAYERS = {
     "flip": (Apply(lambda x: x.flip(-1)), "reorders time"),
     "roll": (Apply(lambda x: x.roll(1, -1)), "reorders time"),
     "running maximum": (Apply(lambda x: x.cummax(-1).values), "along time"),
-    "lstm": (on_frames(nn.LSTM(4, 4, batch_first=True)), "recurrent"),
-    "gru": (on_frames(nn.GRU(4, 4, batch_first=True)), "recurrent"),
+    "both directions": (
+        on_frames(nn.LSTM(4, 4, batch_first=True, bidirectional=True)),
+        "bidirectional=False",
+    ),
+    "final state": (
+        Apply(lambda x, gru: x + gru(x.mT)[1].mT, nn.GRU(4, 4, batch_first=True)),
+        "final state",
+    ),
     "loop": (Apply(recurrence), "recurrent"),
     "attention": (Apply(attention), "attention"),
     "masked attention": (Apply(masked_attention), "attention"),
@@ -77,11 +83,18 @@ LAYERS = {
     ),
     "repeat": (Apply(lambda x: torch.cat([x, x], -1)), "end to end"),
     "overwrite": (Apply(overwrite_start), "stretch of time"),
-    "noise": (Apply(lambda x: x + torch.randn(x.shape)), "random"),
+    "one draw": (Apply(lambda x: x + torch.randn(4, 1)), "random and has no time axis"),
+    "random integers": (Apply(lambda x: x + torch.randint(9, x.shape)), "random"),
+    "huge factor": (nn.Upsample(scale_factor=1e7), "limits are 65536 samples"),
+    "huge repeat": (Apply(lambda x: x.repeat_interleave(10**7, -1)), "limits are 65536 samples"),
+    "huge stride": (nn.ConvTranspose1d(4, 4, 1, 10**7), "limits are 65536 samples"),
+    "far end": (Apply(lambda x: x[..., : 10**9].tanh()), r"slice \[:1000000000\]"),
+    "far start": (Apply(lambda x: x[..., -(10**9) :].tanh()), r"slice \[-1000000000:\]"),
+    "complex logarithm": (Apply(lambda x: torch.complex(x, x).log().real), "complex signals"),
     "branch on data": (Apply(lambda x: x if x.max() > 0 else -x), "into Python"),
     "branch on parity": (Apply(lambda x: x.sin() if x.shape[-1] % 2 else x.cos()), "some lengths"),
     "selection": (Apply(lambda x: x[x > 0]), "shape needs the data"),
-    "spectrum": (Apply(lambda x: torch.fft.irfft(torch.fft.rfft(x))), "complex"),
+    "spectrum": (Apply(lambda x: torch.fft.irfft(torch.fft.rfft(x))), "whole signal"),
 }
 
 
@@ -91,6 +104,22 @@ def test_names_the_layer_and_the_reason(name):
     model = nn.ModuleDict({"first": nn.Conv1d(4, 4, 3, padding=1), "culprit": layer})
     with pytest.raises(ValueError, match=rf"cannot stream parts\.0\.culprit.*{reason}"):
         dilconv.stream(Apply(lambda x, m: m.culprit(m.first(x)), model), torch.randn(1, 4, 16))
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "advice"),
+    [(1000, 6000, "1000:-1000"), (None, 6000, ":-1000"), (-6000, None, "1000:")],
+)
+def test_a_crop_by_fixed_positions_is_blamed_on_the_slice(start, end, advice):
+    layers = Apply(lambda x: x[..., start:end]), Apply(lambda x: x.permute(0, 2, 1))
+    with pytest.raises(ValueError, match=rf"stream 1 \(Apply\): slice .* as in \[{advice}\]"):
+        dilconv.stream(nn.Sequential(nn.Conv1d(4, 4, 1), *layers), torch.randn(1, 4, 7000))
+
+
+def test_a_history_too_long_to_hold():
+    model = nn.Sequential(nn.ConstantPad1d((10**7, 0), 0.0), nn.Conv1d(64, 1, 2, dilation=10**7))
+    with pytest.raises(ValueError, match="more than 256 MiB"):
+        dilconv.stream(nn.Sequential(nn.Conv1d(1, 64, 1), model), torch.randn(1, 1, 16))
 
 
 @pytest.mark.parametrize("length", [16, 500])
@@ -113,8 +142,8 @@ def test_a_result_that_hides_its_tensors():
 
 
 def test_a_model_of_one_length():
-    with pytest.raises(ValueError, match="fails on inputs longer than the example"):
-        dilconv.stream(nn.Linear(16, 16), torch.randn(1, 4, 16))
+    with pytest.raises(ValueError, match=r"1 \(Linear\): it fails on inputs longer than the"):
+        dilconv.stream(nn.Sequential(nn.Tanh(), nn.Linear(16, 16)), torch.randn(1, 4, 16))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from stream_cases import Apply, assert_close, check, cuts, offline
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dilconv
 
@@ -101,9 +102,17 @@ def test_a_refused_chunk_changes_nothing(model, live):
     assert_close([(torch.cat([head, live(x[..., 20:]), live.flush()], -1), offline(model, x))])
 
 
-def test_an_error_in_a_step_of_torchs_changes_nothing():
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda codes, table: table(codes),
+        lambda codes, table: table.weight.T[:, codes].movedim(0, 2),
+    ],
+    ids=["native", "torch"],
+)
+def test_an_error_in_a_step_changes_nothing(look_up):
     model = Apply(
-        lambda codes, table, tail: tail(table(codes).mT), nn.Embedding(9, 4), causal(3, 5)
+        lambda codes, table, tail: tail(look_up(codes, table).mT), nn.Embedding(9, 4), causal(3, 5)
     )
     codes = torch.randint(9, (1, 900))
     live = dilconv.stream(model, codes[:, :8])
@@ -111,6 +120,23 @@ def test_an_error_in_a_step_of_torchs_changes_nothing():
     with pytest.raises(IndexError):
         live(F.pad(codes, (0, 1), value=9))
     assert_close([(torch.cat([head, live(codes[:, 40:])], -1), offline(model, codes))])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda live, x: torch.jit.trace(lambda chunk: live(chunk), x),
+        lambda live, x: torch.jit.trace(lambda chunk: chunk.sum() + live.flush(), x),
+        lambda live, x: make_fx(lambda chunk: live(chunk))(x),
+        lambda live, x: torch.export.export(Apply(live), (x,), strict=False),
+    ],
+)
+def test_tracers_are_refused(model, live, trace):
+    x = torch.randn(1, 4, 50)
+    with pytest.raises(RuntimeError, match="cannot be traced or exported"):
+        trace(live, x)
+    assert_close([(torch.cat([live(x), live.flush()], -1), offline(model, x))])
 
 
 def test_a_nan_leaves_with_the_receptive_field(model, live):
@@ -236,10 +262,10 @@ def test_half_precision(dtype, limit):
 
 
 def test_explain_lists_the_steps_and_those_that_torch_runs():
-    model = nn.Sequential(causal(3, 8), nn.Softmax(1))
+    model = nn.Sequential(causal(3, 8), nn.Hardshrink())
     report = dilconv.explain(dilconv.stream(model, torch.randn(1, 4, 9)))
     assert [(row.layer, row.op, row.algorithm) for row in report][1:-1] == [
         ("0.1", "convolution+tanh", "product"),
-        ("1", "softmax", "torch"),
+        ("1", "hardshrink", "torch"),
     ]
     assert "3 taps over 17" in str(report)

@@ -1,6 +1,7 @@
 // Runs a step in stretches over which no tap meets the end of a ring or the edge of its padding.
 #include <limits>
 
+#include "core/validation/checks.h"
 #include "cpu/runtime/subnormals.h"
 #include "cpu/stream/stream.h"
 
@@ -18,8 +19,10 @@ void limit(Index& rows, Index frames, Index stride) {
 
 // Whether the first instruction is a sum that the product does in its registers.
 bool adds_side(const Step& step) {
-  return step.kind == Kind::product && !step.instructions.empty() &&
-         step.instructions[0].function == Function::add;
+  if (step.kind != Kind::product || step.instructions.empty()) return false;
+  const auto& [function, operands] = step.instructions[0];
+  return function == Function::add && operands[0].tap == Operand::kOwnRow &&
+         operands[1].tap != Operand::kOwnRow;
 }
 
 }  // namespace
@@ -60,12 +63,12 @@ inline Index Stream::locate_taps(const Step& step, Index row, Index rows) {
     if (source.padding != Padding::none) end = std::min(end, value(source.end));
     for (const Index tap : source.taps) {
       const Index frame = row * source.stride + tap;
-      copies_[next] = 0;
+      repeats_[next] = {};
       if (frame < source.begin || frame >= end) {
         taps_[next++] = locate_padded(source, frame, rows);
       } else if (constant) {
         limit(rows, end - frame, source.stride);
-        copies_[next] = signal.capacity;
+        repeats_[next] = {signal.width, signal.capacity};
         taps_[next++] = {ring.data(), 0};
       } else {
         limit(rows, std::min(end - frame, ring.unbroken(frame)), source.stride);
@@ -96,12 +99,7 @@ Rows Stream::locate_padded(const Source& source, Index frame, Index& rows) {
   if (frame < begin || frame >= end) return fill;
   Ring& ring = rings_[source.signal];
   if (program_->signals[source.signal].writer < 0) return {ring.data(), 0};
-  return frame < ring.end() ? Rows{ring.at(frame), 0} : fill;
-}
-
-inline Rows Stream::operand(Operand operand) const {
-  const Rows tap = taps_[operand.tap];
-  return {static_cast<std::byte*>(tap.data) + operand.offset * program_->size, tap.step};
+  return ring.oldest() <= frame && frame < ring.end() ? Rows{ring.at(frame), 0} : fill;
 }
 
 // Copies between frames and a chunk, starting `row` frames into the chunk.
@@ -123,9 +121,41 @@ void Stream::transfer(const Step& step, Index row, Rows frames, Index rows) {
     }
     width *= size;
   }
-  const Strided tensor{static_cast<std::byte*>(chunk.data) + row * time_stride * program_->size,
-                       cells_.data(), time_stride};
-  (inward ? program_->kernels.read : program_->kernels.write)(tensor, frames, rows, width);
+  const Strided tensor{
+      static_cast<std::byte*>(chunk.data) + row * time_stride * element_size(step.dtype),
+      cells_.data(), time_stride};
+  const auto& kernels = inward ? program_->kernels.read : program_->kernels.write;
+  kernels[static_cast<int>(step.dtype)](tensor, frames, rows, width);
+}
+
+// Rows are frames, unless a part repeats more often than there are frames.
+inline void Stream::multiply(const Step& step, Rows result, Index rows) {
+  const StreamKernels& kernels = program_->kernels;
+  const auto kernel = step.kind == Kind::product ? kernels.multiply : kernels.multiply_depthwise;
+  const bool has_side = adds_side(step);
+  for (const Part& part : step.parts) {
+    const Panels weights = program_->matrices[part.matrix].panels();
+    const Rows target = kernels.shifted(result, part.offset);
+    const Rows side =
+        has_side ? kernels.shifted(operand(step.instructions[0].operands[1]), part.offset) : Rows{};
+    if (part.repeats == 1) {
+      kernel({taps_.data(), part.segments, weights, side, target, rows});
+      continue;
+    }
+    const bool across = part.repeats > rows;
+    for (Index i = 0; i < (across ? rows : part.repeats); ++i) {
+      const auto at = [&](Rows all, Index apart) {
+        return across ? kernels.shifted({all.data, apart}, i * all.step)
+                      : kernels.shifted(all, i * apart);
+      };
+      for (const Segment& segment : part.segments) {
+        repeated_taps_[segment.tap] = at(taps_[segment.tap], part.source_step);
+      }
+      kernel({repeated_taps_.data(), part.segments, weights,
+              has_side ? at(side, part.result_step) : side, at(target, part.result_step),
+              across ? part.repeats : rows});
+    }
+  }
 }
 
 inline void Stream::run_kernel(Index index, Index row, Rows result, Index rows) {
@@ -136,59 +166,68 @@ inline void Stream::run_kernel(Index index, Index row, Rows result, Index rows) 
       return transfer(step, row - now_.received[step.port], result, rows);
     case Kind::product:
     case Kind::depthwise:
-      for (const Part& part : step.parts) {
-        const Matrix& matrix = program_->matrices[part.matrix];
-        const Rows target{static_cast<std::byte*>(result.data) + part.offset * program_->size,
-                          result.step};
-        Rows side{};
-        if (adds_side(step)) {
-          const Operand whole = step.instructions[0].operand;
-          side = operand({whole.tap, whole.offset + part.offset});
-        }
-        const Panels weights{matrix.panels.data(), matrix.depth, matrix.columns};
-        (step.kind == Kind::product ? kernels.multiply : kernels.multiply_depthwise)(
-            {taps_.data(), part.segments, weights, side, target, rows});
-      }
-      return;
+      return multiply(step, result, rows);
     case Kind::gather:
       return kernels.gather(taps_.data(), step.moves, result, rows);
-    case Kind::accumulate:
-      return kernels.accumulate(operand(step.first), now_.sums[index].data(), result, rows,
-                                result.step);
+    case Kind::accumulate: {
+      auto* const sums = reinterpret_cast<double*>(now_.carried[index].data());
+      if (row == 0) std::fill_n(sums, result.step, 0);
+      return kernels.accumulate(operand(step.first), sums, result, rows, result.step);
+    }
     case Kind::ramp:
       return kernels.ramp(step.start, step.slope, row, result.data, rows);
     case Kind::external: {
       const SubnormalMode mode(false);  // any thread that torch starts would inherit ours for good
       return step.compute(taps_.data(), result, rows);
     }
+    case Kind::lookup:
+      return look_up(step, result, rows);
+    case Kind::extreme:
+      return kernels.extreme(step.extreme, operand(step.first), step.count, result, rows,
+                             result.step);
+    case Kind::recur:
+      return step.sequences.along_time ? recur_along_time(index, row, result, rows)
+                                       : recur_across(step, result, rows);
+    case Kind::fourier:
+      return transform(step, result, rows);
+    case Kind::noise:
+      return draw(step, row, result, rows);
     case Kind::map:
     case Kind::output:
       return;
   }
 }
 
+// Frames that lie end to end make one long row, which has few partial vectors. A narrow constant is
+// stored several times over, so that it can take part in such rows.
 inline void Stream::apply(const Step& step, Rows result, Index rows) {
   const Index width = result.step;
-  Rows a = step.kind == Kind::map ? operand(step.first) : result;
-  for (const auto [function, other] : std::span(step.instructions).subspan(adds_side(step))) {
-    const auto map = program_->kernels.map[static_cast<int>(function)];
-    const bool unary = function >= Function::abs;
-    const Rows b = unary ? a : operand(other);
-    // Frames that lie end to end make one long row, which has few partial vectors.
-    const Index copies = unary ? 0 : copies_[other.tap];
-    if (a.step == width && b.step == width) {
-      map({a, b, result, 1, rows * width});
-    } else if (a.step == width && copies > 1) {
-      const Index long_rows = rows / copies, span = copies * width, done = long_rows * span;
-      map({{a.data, span}, b, {result.data, span}, long_rows, span});
-      const auto rest = [&](Rows all) {
-        return Rows{static_cast<std::byte*>(all.data) + done * program_->size, 0};
-      };
-      map({rest(a), b, rest(result), 1, rows * width - done});
-    } else {
-      map({a, b, result, rows, width});
+  for (const auto& [function, operands] : std::span(step.instructions).subspan(adds_side(step))) {
+    const auto map = program_->functions.map[static_cast<int>(function)];
+    Rows given[] = {result, result, result};
+    Index together = rows;
+    for (int i = 0; i < operand_count(function); ++i) {
+      if (operands[i].tap == Operand::kOwnRow) continue;
+      given[i] = operand(operands[i]);
+      if (given[i].step == width) continue;
+      const Repeats repeats = repeats_[operands[i].tap];
+      together = std::min(together, repeats.width == width ? repeats.copies : 1);
     }
-    a = result;
+    if (together == rows) {
+      map({given[0], given[1], given[2], result, 1, rows * width});
+    } else if (together == 1) {
+      map({given[0], given[1], given[2], result, rows, width});
+    } else {
+      const Index long_rows = rows / together, span = together * width, done = long_rows * span;
+      const auto joined = [&](Rows all) { return Rows{all.data, all.step ? span : 0}; };
+      const auto rest = [&](Rows all) { return program_->kernels.shifted(all, all.step ? done : 0); };
+      map({joined(given[0]), joined(given[1]), joined(given[2]), joined(result), long_rows, span});
+      map({rest(given[0]), rest(given[1]), rest(given[2]), rest(result), 1, rows * width - done});
+    }
+  }
+  if (step.is_integer && !program_->kernels.are_exact(result.data, rows * width)) {
+    refuse("an integer in ", step.layer, " is too large for the stream, which holds them exactly ",
+           "only below 2^", program_->size == sizeof(float) ? "24" : "53");
   }
 }
 

@@ -2,7 +2,8 @@
 //
 // A register tile is frames by vectors of output channels: input elements are broadcast against
 // rows of one panel of weights. It is 6 frames high, or 8 where it is narrow, so that there are
-// always enough independent sums. Results are not padded, so a last vector may be partial.
+// always enough independent sums; a lower tile gets them by dealing its depth out among several.
+// Results are not padded, so a last vector may be partial.
 #pragma once
 
 #include "cpu/simd/convert.h"
@@ -11,13 +12,14 @@
 namespace dilconv::cpu::DILCONV_TARGET::streaming {
 
 using stream::Product;
-using stream::Rows;
 using stream::Segment;
 
 constexpr int kPanelVectors = kVectorRegisters / 8;
 constexpr int kMostTileRows = 8;
 // A sweep ends once it is this deep, which keeps its weights near the core and its rounding short.
 constexpr Index kSweepDepth = 256;
+// A shorter segment does not repay the adding up of its shares.
+constexpr Index kShortestShared = 16;
 
 constexpr int tile_rows(int vectors) { return 2 * vectors > kPanelVectors ? 6 : kMostTileRows; }
 
@@ -51,6 +53,26 @@ DILCONV_INLINE void add_products(Vec<Real> (&sums)[Height][Vectors], const Real*
       sums[r][v] = multiply_add(value, row[v], sums[r][v]);
     }
   }
+}
+
+// Adds as much of the depth as makes equal shares, and returns how much that is.
+template <int Shares, int Height, int Vectors, class Real>
+DILCONV_INLINE Index add_shares(Vec<Real> (&sums)[Height][Vectors], const Real* const (&a)[Height],
+                                Index depth, const Real* weights) {
+  Vec<Real> shares[Shares][Height][Vectors] = {};
+  Index k = 0;
+  for (; k + Shares <= depth; k += Shares) {
+    DILCONV_UNROLL
+    for (int s = 0; s < Shares; ++s, weights += Vectors * kLanes<Real>) {
+      add_products(shares[s], a, k + s, weights);
+    }
+  }
+  DILCONV_UNROLL
+  for (int i = 0; i < Shares * Height * Vectors; ++i) {
+    const int r = i / Vectors % Height, v = i % Vectors;
+    sums[r][v] += shares[i / (Height * Vectors)][r][v];
+  }
+  return k;
 }
 
 template <bool Adds, class V, class Element, class... Count>
@@ -87,6 +109,7 @@ template <class Real, int Height, int Vectors>
 void sweep_tiles(Sweep<Real>& sweep, Index row, Index end) {
   constexpr int kWidth = Vectors * kLanes<Real>;
   const Index ahead_step = sweep.ahead_step;
+  constexpr int kShares = Height * Vectors <= 2 ? 4 : Height * Vectors <= 4 ? 2 : 1;
   for (; row < end; row += Height) {
     Vec<Real> sums[Height][Vectors];
     DILCONV_UNROLL
@@ -103,8 +126,16 @@ void sweep_tiles(Sweep<Real>& sweep, Index row, Index end) {
       a[0] = static_cast<const Real*>(tap.data) + row * tap.step + segment->offset;
       DILCONV_UNROLL
       for (int r = 1; r < Height; ++r) a[r] = a[r - 1] + tap.step;
+      const Index depth = segment->depth;
+      Index k = 0;
+      if constexpr (kShares > 1) {
+        if (depth >= kShortestShared) {
+          k = add_shares<kShares>(sums, a, depth, weights);
+          weights += k * kWidth;
+        }
+      }
       // Unrolled, this makes GCC spill a sum.
-      for (Index k = 0, depth = segment->depth; k < depth; ++k, weights += kWidth) {
+      for (; k < depth; ++k, weights += kWidth) {
         if constexpr (Vectors == kPanelVectors) {
           __builtin_prefetch(ahead, 0, 2);
           ahead += ahead_step;

@@ -1,20 +1,12 @@
 #include "cpu/stream/program.h"
 
-#include <cstring>
 #include <numeric>
 
 namespace dilconv::cpu::stream {
 
 void Program::add_matrix(const void* rows, Index depth, Index columns) {
-  Matrix matrix{Memory((depth + 1) * round_up(columns, kernels.lanes) * size), depth, columns};
-  std::byte* to = matrix.panels.data();
-  for (Index column = 0; column < columns; column += kernels.panel) {
-    const Index count = std::min(kernels.panel, columns - column);
-    for (Index row = 0; row <= depth; ++row, to += round_up(count, kernels.lanes) * size) {
-      const auto* from = static_cast<const std::byte*>(rows) + (row * columns + column) * size;
-      std::memcpy(to, from, count * size);
-    }
-  }
+  Matrix matrix{Memory(panel_bytes(kernels, depth, columns)), depth, columns};
+  pack_panels(kernels, rows, depth, columns, matrix.memory.data());
   matrices.push_back(std::move(matrix));
 }
 
@@ -45,12 +37,24 @@ void Program::add_step(Step step) {
   }
   most_taps = std::max(most_taps, taps);
   if (step.kind != Kind::output) signals.at(step.result).writer = index;
-  if (step.kind == Kind::input) step.port = inputs++;
-  if (step.kind == Kind::output) step.port = outputs++;
   widest_port = std::max(widest_port, -std::accumulate(step.shape.begin(), step.shape.end(),
                                                        Index{1}, std::multiplies<>()));
-  can_throw |= step.kind == Kind::external;
+  can_throw |= step.kind == Kind::external || step.kind == Kind::lookup || step.is_integer;
+  has_noise |= step.kind == Kind::noise;
+  if (step.fourier) scratch_bytes = std::max(scratch_bytes, step.fourier->scratch() * 8);
+  if (step.kind == Kind::recur) {
+    const Recurrence& layer = step.sequences.layer;
+    const Index together = std::max(step.sequences.count, kFramesTogether);
+    scratch_bytes = std::max(scratch_bytes, together * (layer.scratch() + layer.hidden()) * size);
+  }
   steps.push_back(std::move(step));
+}
+
+Index Program::carried_bytes(const Step& step) const {
+  if (step.kind == Kind::accumulate) return signals[step.result].width * sizeof(double);
+  if (step.kind != Kind::recur || !step.sequences.along_time) return 0;
+  const Recurrence& layer = step.sequences.layer;
+  return step.sequences.count * (layer.width() + layer.hidden()) * size;
 }
 
 }  // namespace dilconv::cpu::stream

@@ -14,6 +14,7 @@ class Ring {
   Ring(Index frame_bytes, Index capacity)
       : memory_(frame_bytes * capacity), frame_bytes_(frame_bytes), capacity_(capacity) {}
 
+  Index oldest() const { return oldest_; }
   Index end() const { return end_; }
   Index room() const { return capacity_ - (end_ - oldest_); }
   Index bytes() const { return memory_.bytes(); }

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "core/validation/checks.h"
 #include "cpu/runtime/subnormals.h"
 
 namespace dilconv::cpu::stream {
@@ -24,18 +25,23 @@ Stream::Stream(std::shared_ptr<const Program> shared) : program_(std::move(share
   }
   now_.received.resize(program.inputs);
   now_.done.resize(program.steps.size());
-  for (const Step& step : program.steps) {
-    now_.sums.emplace_back(step.kind == Kind::accumulate ? program.signals[step.result].width : 0);
-  }
+  for (const Step& step : program.steps) now_.carried.emplace_back(program.carried_bytes(step));
   lengths_.resize(program.inputs + program.rules.size());
   reachable_.resize(program.signals.size(), kUnlimited);
-  output_lengths_.resize(program.outputs);
+  output_lengths_.resize(program.outputs.size());
   goals_.resize(program.steps.size());
   cells_.resize(program.widest_port);
   full_.resize(program.signals.size());
   taps_.resize(program.most_taps);
-  copies_.resize(program.most_taps);
+  repeated_taps_.resize(program.most_taps);
+  repeats_.resize(program.most_taps);
+  scratch_ = Memory(program.scratch_bytes);
   start_afresh();
+  if (!program.can_throw) return;
+  save(before_);
+  for (std::size_t s = 0; s < rings_.size(); ++s) {
+    if (program.signals[s].writer >= 0) before_.rings[s].frames.reserve(rings_[s].bytes());
+  }
 }
 
 Index Stream::bytes() const {
@@ -50,7 +56,7 @@ void Stream::set(Index index, const void* value) {
   for (Index copy = 0; copy < signal.capacity; ++copy) {
     std::memcpy(rings_[index].data() + copy * bytes, value, bytes);
   }
-  start_ = nullptr;
+  start_holds_ = false;
 }
 
 void Stream::save(Snapshot& snapshot) const {
@@ -64,7 +70,10 @@ void Stream::restore(const Snapshot& snapshot) {
   for (std::size_t s = 0; s < rings_.size(); ++s) rings_[s].restore(snapshot.rings[s]);
 }
 
-void Stream::reset() { start_ ? restore(*start_) : start_afresh(); }
+void Stream::reset() {
+  ++signals_;
+  start_holds_ && !program_->has_noise ? restore(start_) : start_afresh();
+}
 
 bool Stream::at_start() const {
   for (std::size_t i = 0; i < goals_.size(); ++i) {
@@ -78,16 +87,15 @@ bool Stream::at_start() const {
 void Stream::start_afresh() {
   std::ranges::fill(now_.received, 0);
   std::ranges::fill(now_.done, 0);
-  for (auto& sums : now_.sums) std::ranges::fill(sums, 0);
   for (Ring& ring : rings_) ring.restore({});
   measure(now_.received, false);
   for (std::size_t i = 0; i < goals_.size(); ++i) {
     if (program_->steps[i].kind == Kind::output) goals_[i] = 0;
   }
+  start_holds_ = false;
   advance();
-  auto start = std::make_shared<Snapshot>();
-  save(*start);
-  start_ = std::move(start);
+  save(start_);
+  start_holds_ = true;
 }
 
 // How many rows a source serves, once `frames` of its signal exist. A constant has them all.
@@ -132,7 +140,12 @@ void Stream::measure(std::span<const Index> lengths, bool last) {
 }
 
 std::span<const Index> Stream::prepare(std::span<const Index> lengths, bool last) {
-  if (!start_ && at_start()) start_afresh();
+  for (Index port = 0; port < program_->inputs; ++port) {
+    if (lengths[port] > program_->longest - now_.received[port]) {
+      refuse("a signal of this stream may have at most ", program_->longest, " samples");
+    }
+  }
+  if (!start_holds_ && at_start()) start_afresh();
   measure(lengths, last);
   return output_lengths_;
 }
@@ -191,10 +204,19 @@ void Stream::advance() {
   while (true) {
     const bool moved = pass();
     if (full_.empty() || (!moved && finished())) return;
-    if (moved) continue;
-    // The rings are sized for inputs that keep in step. One that runs ahead has to wait somewhere.
-    for (Index signal : full_) rings_[signal].grow();
+    if (!moved) grow();
   }
+}
+
+// The rings are sized for inputs that keep in step. One that runs ahead has to wait somewhere.
+void Stream::grow() {
+  Index total = bytes();
+  for (const Index signal : full_) total += rings_[signal].bytes();
+  if (total > kMostBytes) {
+    refuse("a stream holds at most 1 GiB of samples that wait for another input",
+           program_->can_throw ? "" : ", and has dropped the signal");
+  }
+  for (const Index signal : full_) rings_[signal].grow();
 }
 
 void Stream::run(std::span<const Chunk> inputs, std::span<const Chunk> outputs) {
@@ -204,7 +226,7 @@ void Stream::run(std::span<const Chunk> inputs, std::span<const Chunk> outputs) 
   try {
     advance();
   } catch (...) {
-    if (program_->can_throw) restore(before_);
+    program_->can_throw ? restore(before_) : reset();
     throw;
   }
   std::copy_n(lengths_.begin(), program_->inputs, now_.received.begin());

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from dilconv._stream.builder import Builder, Frames, Stretch, in_order
 from dilconv._stream.call import Call
-from dilconv._stream.graph import replaced
-from dilconv._stream.steps import Function
+from dilconv._stream.graph import FIXED_STRETCH, replaced
 
 
 def stretch(call: Call) -> Stretch | None:
@@ -19,22 +18,23 @@ def stretch(call: Call) -> Stretch | None:
         if call["dim"] % x.cells.dim() != x.axis:
             return None
         if name == "select":
-            return Stretch(x, [call["index"]])
+            return Stretch(x, [call["index"]], call.refusal(FIXED_STRETCH))
         starts = call.survey.numbers(call.node, "start")
         sizes = [twin.shape[x.axis] for twin in call.survey.twins(call.node.arguments["self"])]
         for choices in set(starts), {a - b for a, b in zip(starts, sizes, strict=True)}:
             if len(choices) == 1:
                 start = choices.pop()
-                return Stretch(x, [start + call["step"] * i for i in range(shape[x.axis])])
+                moments = [start + call["step"] * i for i in range(shape[x.axis])]
+                return Stretch(x, moments, call.survey.stretch_refusal(call.node, len(moments)))
     if not isinstance(x, Stretch):
         return None
     axis, moments = x.of.axis, x.moments
     if len(shape) != x.of.cells.dim() or replaced(shape, axis, 1) != x.of.cells.shape:
         return None
     if name in ("reshape", "expand", "repeat"):
-        return Stretch(x.of, moments * (shape[axis] // len(moments)))
+        return Stretch(x.of, moments * (shape[axis] // len(moments)), x.refusal)
     if name == "flip" and [dim % len(shape) for dim in call["dims"]] == [axis]:
-        return Stretch(x.of, moments[::-1])
+        return Stretch(x.of, moments[::-1], x.refusal)
     return None
 
 
@@ -58,8 +58,8 @@ def _spliced(builder: Builder, head: Frames, count: int, rest: Frames) -> Frames
     length, one = rest.length.more(count), in_order([1] * rest.cells.dim())
     later = builder.constant(torch.zeros(()), one, rest.axis, rest.length)
     early = builder.padded(later, count, length, 1.0)
-    start = builder.map(Function.KEEP, builder.padded(head, 0, length, 0.0), early)
-    return builder.map(Function.ADD, start, builder.padded(rest, count, length, 0.0))
+    start = builder.map("select", early, builder.padded(head, 0, length, 0.0), 0)
+    return builder.map("add", start, builder.padded(rest, count, length, 0.0))
 
 
 def join(call: Call) -> Frames:

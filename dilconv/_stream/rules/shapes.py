@@ -8,12 +8,12 @@ from torch import Tensor
 from dilconv._stream.builder import TAP, Frames, in_order, shape_of
 from dilconv._stream.call import Call, rule
 from dilconv._stream.graph import replaced
-from dilconv._stream.rules import ends
+from dilconv._stream.rules import ends, sequences
 from dilconv._stream.steps import Kind, Step
 
 
 def _ramp(call: Call, start: float, slope: float) -> Frames:
-    step = Step(Kind.RAMP, call.length(), [], start=start, slope=slope)
+    step = Step(Kind.RAMP, call.length(), [], details=(float(start), float(slope)))
     x = call.builder.add(step, in_order([1] * len(call.shape)), call.axis)
     return x.viewed(x.cells.expand(call.shape))
 
@@ -36,6 +36,12 @@ def constant(call: Call) -> Frames:
     if not bool((value.to(call.dtype) == line.to(call.dtype)).all()):
         raise call.refusal("has a value for each moment, and no rule gives the next one")
     return _ramp(call, start, second - start)
+
+
+@rule("complex")
+def complex_output(call: Call) -> Frames:
+    """It marks the pairs that stand for one."""
+    return call["self"]
 
 
 @rule("permute", "transpose", "t")
@@ -100,6 +106,10 @@ def slice_(call: Call) -> Frames:
 def pick(call: Call) -> Frames | None:
     x = call["self"]
     name = "dims" if call.node.name in ("flip", "roll") else "dim"
+    if isinstance(x, Tensor) and call.node.name == "index_select":
+        axis = call["dim"] % x.dim()
+        y = sequences.look_up(call, x.movedim(axis, 0), call["index"])
+        return y and y.viewed(y.cells.movedim(0, axis), axis)
     if not isinstance(x, Frames) or not isinstance(call["index"], int | Tensor | None):
         return None
     axes = call[name] if name == "dims" else [call[name]]

@@ -1,35 +1,44 @@
-// The current target's table of stream kernels.
+// The current target's tables of stream kernels.
 #pragma once
 
-#include "cpu/stream/map_kernel.h"
+#include "cpu/stream/cell_kernel.h"
 #include "cpu/stream/move_kernel.h"
 #include "cpu/stream/product_kernel.h"
 
 namespace dilconv::cpu::DILCONV_TARGET {
 namespace streaming {
 
-template <class Real, int... F>
-stream::StreamKernels fill_table(std::integer_sequence<int, F...>) {
-  return {
-      .lanes = kLanes<Real>,
-      .panel = kPanelVectors * kLanes<Real>,
-      .multiply = multiply<Real>,
-      .multiply_depthwise = multiply_depthwise<Real>,
-      .gather = gather<Real>,
-      .map = {map<Real, static_cast<Function>(F)>...},
-      .accumulate = accumulate<Real>,
-      .ramp = ramp<Real>,
-      .read = transfer<Real, true>,
-      .write = transfer<Real, false>,
-  };
-}
+// In the order of DType.
+template <class Real, bool Inward>
+constexpr std::array<stream::StreamKernels::Transfer, stream::kDTypes> kTransfers = {
+    transfer<Real, float, Inward>,        transfer<Real, double, Inward>,
+    transfer<Real, BFloat16, Inward>,     transfer<Real, Float16, Inward>,
+    transfer<Real, std::int8_t, Inward>,  transfer<Real, std::uint8_t, Inward>,
+    transfer<Real, std::int16_t, Inward>, transfer<Real, std::int32_t, Inward>,
+    transfer<Real, std::int64_t, Inward>, transfer<Real, Truth, Inward>};
+
+template <class Real>
+constexpr stream::StreamKernels kTable = {
+    .size = sizeof(Real),
+    .lanes = kLanes<Real>,
+    .panel = kPanelVectors * kLanes<Real>,
+    .multiply = multiply<Real>,
+    .multiply_depthwise = multiply_depthwise<Real>,
+    .update = {update<Cell::tanh, Real>, update<Cell::relu, Real>, update<Cell::gru, Real>,
+               update<Cell::lstm, Real>},
+    .gather = gather<Real>,
+    .accumulate = accumulate<Real>,
+    .ramp = ramp<Real>,
+    .extreme = extreme<Real>,
+    .are_exact = are_exact<Real>,
+    .read = kTransfers<Real, true>,
+    .write = kTransfers<Real, false>,
+};
 
 }  // namespace streaming
 
-stream::StreamKernels stream_kernels(DType dtype) {
-  constexpr auto kEach = std::make_integer_sequence<int, stream::kFunctions>{};
-  return dtype == DType::float64 ? streaming::fill_table<double>(kEach)
-                                 : streaming::fill_table<float>(kEach);
+const stream::StreamKernels& stream_kernels(DType dtype) {
+  return dtype == DType::float64 ? streaming::kTable<double> : streaming::kTable<float>;
 }
 
 }  // namespace dilconv::cpu::DILCONV_TARGET
