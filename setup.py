@@ -147,7 +147,7 @@ def cuda_libraries() -> list[Extension]:
         return []
     library = cpp_extension.CUDAExtension(
         f"dilconv.{MAIN_LIBRARY}_cuda",
-        [*find("cuda", "*.cu"), *find("cuda", "*.cpp"), CUDA_BACKEND],
+        [*find(".", "*.cu"), *find("cuda", "*.cpp"), CUDA_BACKEND],
         include_dirs=[str(SOURCES.resolve())],
         extra_compile_args={
             "cxx": [*HOST_FLAGS, STABLE_ABI, "-DUSE_CUDA", "-fvisibility=hidden"],

@@ -21,11 +21,15 @@ using Candidates = std::vector<const Plan*>;
 
 const std::string& name_of(const Plan* plan) { return plan ? plan->algorithm : kVendor; }
 
+// Our kernels have no measured win on a GPU.
+bool is_vendors_device(const Options& options, bool is_cpu) {
+  return !is_cpu || options.vendor_first;
+}
+
 // Whether the rules prefer PyTorch's kernel to ours.
 bool vendor_comes_first(const Work& work, const Conditions& conditions) {
   const Options& options = *conditions.options;
-  // Ours have no measured win on a GPU.
-  if (!conditions.device.is_cpu() || options.vendor_first) return work.torch_has_op;
+  if (is_vendors_device(options, conditions.device.is_cpu())) return work.torch_has_op;
   const auto* conv = std::get_if<ConvProblem>(&work.problem);
   if (!conv || !host().has_ops() || options.isa != Isa::avx512 ||
       !contains(options.amx_dtypes, kDTypeNames[static_cast<int>(conv->dtype)])) {
@@ -165,6 +169,11 @@ Conditions::Conditions(Device device) : options(current_options()), device(devic
   tf32 = device.is_cuda() && flags.tf32;
   autotune =
       options->autotune.value_or(device.is_cuda() && flags.benchmark) && !flags.deterministic;
+}
+
+bool leaves_to_vendor(const Options& options, bool is_cpu, bool is_convolution, bool benchmark) {
+  const bool contested = options.algorithm || options.autotune.value_or(benchmark);
+  return options.vendor && is_vendors_device(options, is_cpu) && !(is_convolution && contested);
 }
 
 Choice choose(const Work& work, const Conditions& conditions, const Backend* backend,

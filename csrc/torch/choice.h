@@ -29,6 +29,10 @@ struct Conditions {
   explicit Conditions(Device device);
 };
 
+// Whether every op that PyTorch has goes to it, in every pass and with no race. Eager calls then
+// skip the executor. `benchmark` is cudnn.benchmark on CUDA, and false elsewhere.
+bool leaves_to_vendor(const Options& options, bool is_cpu, bool is_convolution, bool benchmark);
+
 // Computes fresh results with a plan, or with `vendor` for null.
 using Trial = std::function<std::vector<Tensor>(const Plan*)>;
 

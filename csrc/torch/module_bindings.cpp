@@ -8,6 +8,8 @@
 #include "torch/autotune.h"
 #include "torch/backend.h"
 #include "torch/bindings.h"
+#include "torch/bound.h"
+#include "torch/choice.h"
 #include "torch/executor.h"
 #include "torch/frozen_weights.h"
 #include "torch/options.h"
@@ -24,6 +26,7 @@ void bind_options(py::module_& module) {
   py::class_<Options>(module, "Options", py::module_local())
       .def(py::init(&ops::options_from_environment))
       .def("parse", &Options::parse)
+      .def("leaves_to_vendor", &ops::leaves_to_vendor)
       .def_readwrite("algorithm", &Options::algorithm)
       .def_readwrite("winograd", &Options::winograd)
       .def_readwrite("vendor", &Options::vendor)
@@ -78,6 +81,36 @@ void bind_memory(py::module_& module) {
   module.def("remembered_jobs", &ops::remembered_jobs);
 }
 
+ops::Value to_value(ops::Parameter::Type type, const py::handle& value) {
+  using enum ops::Parameter::Type;
+  if (value.is_none()) return {};
+  if (type == integers) return value.cast<std::vector<Index>>();
+  if (type == integer) return value.cast<Index>();
+  if (type == real) return value.cast<double>();
+  if (type == boolean) return value.cast<bool>();
+  return value.cast<std::string>();
+}
+
+// Takes each op's name and then the fields of its BoundStep. None if an integer is past 64 bits.
+std::optional<Index> bind_steps(
+    const std::vector<
+        std::tuple<std::string, ops::BoundStep::Slots, ops::BoundStep::Slots, py::tuple>>& given) {
+  std::vector<ops::BoundStep> steps;
+  for (const auto& [name, reads, writes, arguments] : given) {
+    const ops::Op& op = ops::find_op(name);
+    ops::Values values;
+    try {
+      for (std::size_t i = reads.size(); i < op.signature.parameters.size(); ++i) {
+        values.push_back(to_value(op.signature.parameters[i].type, arguments[i - reads.size()]));
+      }
+    } catch (const py::cast_error&) {
+      return {};
+    }
+    steps.push_back({&op, reads, writes, std::move(values)});
+  }
+  return ops::bind(std::move(steps));
+}
+
 void bind_planning(py::module_& module) {
   py::class_<Plan>(module, "Plan", py::module_local())
       .def_readonly("algorithm", &Plan::algorithm)
@@ -115,6 +148,8 @@ void bind_planning(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  module.def("bind", &bind_steps);
+  module.def("unbind", &ops::unbind);
   bind_options(module);
   bind_memory(module);
   bind_planning(module);

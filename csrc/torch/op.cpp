@@ -5,8 +5,6 @@
 #include "core/validation/conv_calls.h"
 #include "core/validation/norm_calls.h"
 #include "core/validation/window_calls.h"
-#include "torch/eager_conv.h"
-#include "torch/eager_window.h"
 
 namespace dilconv::ops {
 namespace {
@@ -60,12 +58,6 @@ std::vector<Op> make_ops() {
       {"epilogue_grad(Tensor grad, Tensor? saved, str activation, float negative_slope, "
        "bool bias_grad) -> (Tensor, Tensor)",
        describe_epilogue_grad},
-      {"conv_forward(Tensor input, Tensor weight, Tensor? bias, str geometry) -> Tensor", nullptr,
-       conv_forward},
-      {"conv_backward(Tensor grad_output, Tensor? input, Tensor? weight, Tensor? saved, "
-       "str geometry, int wanted, SymInt[]? absent_layout, str activation, float negative_slope) "
-       "-> (Tensor, Tensor, Tensor, Tensor)",
-       nullptr, conv_backward},
       // A convolution with what a graph rewrite folds into it. Unless `frozen` is 0 the weight
       // seldom changes, and is kept packed, in `packing_bytes` if that is more than its own share.
       {"conv_chain" + chain + ") -> Tensor", describe_conv_chain},
@@ -92,13 +84,16 @@ std::vector<Op> make_ops() {
       {"window_scatter(Tensor values, Tensor indices, SymInt[] input_size, " + window +
            ") -> Tensor",
        describe_window_scatter},
-      {"window_call(Tensor first, Tensor? second, str call) -> (Tensor, Tensor)", nullptr,
-       window_call},
       {"scan(Tensor input, int dim, str reducer, bool exclusive, bool reverse) -> Tensor",
        describe_scan},
       // result[i] = factors[i] * result[i - 1] + terms[i], from zero.
       {"linear_recurrence(Tensor factors, Tensor terms, int dim, bool reverse) -> Tensor",
        describe_linear_recurrence},
+      // These run other ops, and no program holds them. See bound.h.
+      {"bound(Tensor first, Tensor? second, Tensor? third, int handle) -> Tensor", nullptr},
+      {"bound_tuple(Tensor first, Tensor? second, Tensor? third, Tensor? fourth, int handle) "
+       "-> (Tensor, Tensor, Tensor, Tensor)",
+       nullptr},
   };
 }
 

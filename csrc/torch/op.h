@@ -9,9 +9,7 @@ using Describe = Description (*)(const Arguments&);
 
 struct Op {
   std::string schema;
-  Describe describe;
-  // In place of `describe`, for an op that only runs others.
-  std::vector<Tensor> (*composite)(Values) = nullptr;
+  Describe describe;  // null for the ops of bound.h
   Signature signature{schema};
   // The positions of the arguments that the executor itself acts on, or -1.
   int out = signature.position("out"), frozen = signature.position("frozen");

@@ -1,6 +1,7 @@
 // Defines every op in torch's dispatcher, with one kernel for all devices, when the library loads.
 #include <array>
 
+#include "torch/bound.h"
 #include "torch/executor.h"
 #include "torch/host.h"
 
@@ -12,7 +13,9 @@ constexpr std::size_t kMostOps = 32;
 void run(const Op& op, StableIValue* stack) {
   try {
     Values values = op.signature.unbox(stack);
-    box_results(op.composite ? op.composite(std::move(values)) : execute(op, values), stack);
+    box_results(
+        op.describe ? execute(op, values) : run_bound(std::move(values), op.signature.results),
+        stack);
   } catch (...) {
     host().rethrow();
   }

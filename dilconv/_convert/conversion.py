@@ -19,6 +19,8 @@ from dilconv import nn
 from dilconv._convert import redirect
 from dilconv._convert.onnx import torch_pools_it
 from dilconv._ops.arguments import is_sequence, per_axis
+from dilconv._ops.descriptor import applied
+from dilconv._runtime import private
 from dilconv._runtime.torch_layers import (
     AVERAGE_POOLS,
     STOCK_CLASSES,
@@ -43,7 +45,10 @@ def _padded_as_torch_does(layer: Any, input: Tensor, weight: Tensor) -> tuple[Te
     """A subclass may pad unevenly by rewriting the private list that torch reads."""
     if layer.padding_mode == "zeros":
         return input, layer.padding
-    return F.pad(input, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
+    sides = private.padding_sides(layer)
+    added = [max(side, 0) for side in sides] + [0] * (2 * layer._ndims)
+    pairs = [(added[2 * axis], added[2 * axis + 1]) for axis in range(layer._ndims)]
+    return F.pad(input, sides, layer.padding_mode), applied(tuple(pairs[::-1]))
 
 
 @functools.cache

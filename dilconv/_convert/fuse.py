@@ -11,7 +11,7 @@ from torch import nn
 
 from dilconv._convert import conversion, folded_weights
 from dilconv._convert.copying import independent_copy
-from dilconv._runtime import host, planning, private
+from dilconv._runtime import planning, private
 
 _DYNAMO_SETTINGS = {
     "recompile_limit": 32,  # between graph breaks, all modules of a class share one function
@@ -67,7 +67,7 @@ class Captured:
             return self._compiled(self._module, self._own, args, kwargs)
 
 
-host.hide_from_dynamo(Captured.__call__)
+private.hide_from_dynamo(Captured.__call__)
 
 
 def _is_observed() -> bool:

@@ -13,8 +13,13 @@ PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
 # As the ops take it: stride, padding (lo and hi of each axis in turn), dilation, groups, and the
-# padding rule, one of "explicit", "same" and "causal".
+# padding rule: "explicit", "same", "causal", or "applied" for padding that the input already holds.
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int, str]
+
+
+def applied(padding: Padding) -> Any:
+    """Spells explicit padding that a layer has added itself. It still decides what is causal."""
+    return "applied", padding
 
 
 def _parse_padding(padding: Any, ndims: int) -> tuple[tuple[int, ...], str]:
@@ -29,6 +34,8 @@ def _parse_padding(padding: Any, ndims: int) -> tuple[tuple[int, ...], str]:
     for entry in padding:
         if type(entry) is int:
             flat += (entry, entry)
+        elif type(entry) is str and entry == "applied" and len(padding) == 2:
+            return _parse_padding(padding[1], ndims)[0], "applied"
         elif not is_sequence(entry):
             flat += (integer("padding", entry),) * 2
         elif len(entry) == 2:
@@ -66,6 +73,8 @@ def resolve_pads(
         reach = (kernel_size[axis] - 1) * dilations[axis]
         if rule == "explicit":
             pads.append((flat[2 * axis], flat[2 * axis + 1]))
+        elif rule == "applied":
+            pads.append((0, 0))
         elif rule == "causal" and axis == 0:
             pads.append((reach, 0))
         else:
@@ -90,7 +99,7 @@ def output_size(
         if output_padding is not None:
             sizes.append(last * stride - margin + output_padding[axis] + 1)
         else:
-            sizes.append((last + margin if rule == "explicit" else last) // stride + 1)
+            sizes.append((last if rule in ("same", "causal") else last + margin) // stride + 1)
     return tuple(sizes)
 
 
@@ -134,6 +143,8 @@ class ConvolutionDescriptor:
         strides, flat, dilations, groups, rule = parse_geometry(
             ndims, strides, padding, dilations, groups
         )
+        if rule == "applied":
+            raise ArgumentError(f"padding takes an integer or (lo, hi) per axis, got {padding}")
         extra = per_axis("output_padding", output_padding, ndims)
         _checked((strides, flat, dilations, groups, rule), bool(transposed), extra)
         pairs = tuple(zip(flat[::2], flat[1::2], strict=True))

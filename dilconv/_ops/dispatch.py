@@ -11,16 +11,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import handle_torch_function, has_torch_function
 
-from dilconv._runtime import host
+from dilconv._runtime import host, private
 from dilconv._runtime.library import native
-from dilconv._runtime.options import options
 
-Op = torch._ops.OpOverload
+Op = private.OpOverload
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -43,12 +39,16 @@ def overridable(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     return wrapper
 
 
+def name_of(op: Op) -> str:
+    return op.overloadpacket.__name__
+
+
 def validate(op: Op, *args: Any, out: Any = None) -> list[tuple[str, tuple[int, ...], list[int]]]:
     """Raises as the op would. Returns each result's dtype, shape and dim order."""
     if torch.compiler.is_dynamo_compiling():  # which traces ops, but no other native call
         op(*args)
         return []
-    return native.describe(op._opname, op._schema.overload_name, args, out)
+    return native.describe(name_of(op), private.schema_of(op).overload_name, args, out)
 
 
 def _register_fake(op: Op) -> None:
@@ -72,20 +72,12 @@ def adopt(name: str, on_vendor: Callable[..., Any]) -> Op:
         op = getattr(packet, overload)
         op.tags.append(torch.Tag.pt2_compliant_tag)  # the stable ABI has no tags before 2.12
         _register_fake(op)
-    host.define_op(str(packet.default._schema).removeprefix("dilconv::"), on_vendor)
+    host.define_op(str(private.schema_of(packet.default)).removeprefix("dilconv::"), on_vendor)
     return packet.default
 
 
-def adopt_composite(name: str, fake: Callable[..., Any]) -> Op:
-    """For a native op that only runs others, and is called where no derivative is needed."""
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    op = getattr(torch.ops.dilconv, name).default
-    torch.library.register_fake(op, fake, lib=_library)
-    return op
-
-
 def wants_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and private.any_requires_grad(*tensors)
 
 
 def _is_exporting_onnx() -> bool:
@@ -98,79 +90,40 @@ def register_onnx(lower: Callable[..., Any]) -> None:
     _lower_for_onnx = lower
 
 
-def _is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def is_one_call(grad: Tensor) -> bool:
-    """In a backward pass: whether an op without derivatives serves, since nothing will
-    differentiate, trace or map what it computes. Graphs get one op a gradient, so dead ones drop.
-    """
-    return (
-        type(grad) is Tensor
-        and grad.is_floating_point()
-        and grad.numel() > 0
-        and not (torch.is_grad_enabled() or _is_transformed() or torch.compiler.is_compiling())
-    )
-
-
-def is_plain(input: Any) -> bool:
-    """Whether it is an ordinary CPU tensor that our kernels take first, and nothing traces,
-    transforms, casts or profiles the ops that run.
-    """
-    return not (
-        torch.compiler.is_compiling()
-        or type(input) is not Tensor
-        or not input.is_cpu
-        or _is_transformed()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_any_autocast_enabled()
-        or torch.autograd._profiler_enabled()
-        or has_torch_function((input,))
-        or options._vendor_first
-    )
-
-
-def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for such tensors. What it skips only prepares for torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def call(op: Op, *args: Any) -> Any:
     """`op(*args)`, without the trips through the dispatcher that would only lead back here."""
-    if torch.compiler.is_compiling() or _is_transformed():
+    if torch.compiler.is_compiling() or private.is_transformed():
         return op(*args)
     if torch.jit.is_tracing():  # that tracer sits above every kernel
         return _lower_for_onnx(op, *args) if _is_exporting_onnx() else op(*args)
     if not wants_gradient(args):
-        with torch._C._AutoDispatchBelowAutograd():
-            return op._op(*args)
+        with private.below_autograd():
+            return op.op(*args)
     # These act before autograd does. So does the batching of gradients, inside a backward pass.
     if (
-        torch._C._is_any_autocast_enabled()
+        private.is_any_autocast_enabled()
         or has_torch_function(args)
-        or torch._C._current_graph_task_id() >= 0
+        or private.backward_pass_id() >= 0
     ):
         return op(*args)
-    return _differentiable[op._opname](*args)
+    return _differentiable[op.__name__](*args)
 
 
 def is_awaited(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return private.will_execute_node(node)
     except RuntimeError:  # a leaf that autograd.grad asks for, or a call outside the engine
         return True
 
 
-def wanted_gradients(ctx: Any) -> Sequence[bool]:
+def wanted_gradients(ctx: Any) -> tuple[bool, ...]:
     """`needs_input_grad`, less the inputs that this run of autograd was not asked about."""
     needed = ctx.needs_input_grad
     # The engine asks a node for at least one gradient.
     if needed.count(True) == 1 or torch.compiler.is_compiling():
         return needed
     nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [each and is_awaited(next(nodes)) for each in needed]
+    return tuple([each and is_awaited(next(nodes)) for each in needed])
 
 
 def register_derivatives(
@@ -190,7 +143,7 @@ def register_derivatives(
 
     A gradient or tangent that is zero arrives as None.
     """
-    kinds = [str(argument.type) for argument in op._schema.arguments]
+    kinds = [str(argument.type) for argument in private.schema_of(op).arguments]
     tensor_count = sum("Tensor" in kind for kind in kinds)
     no_gradients, no_tangents = (None,) * (tensor_count + 1), (None,) * (len(kinds) - tensor_count)
 
@@ -198,11 +151,11 @@ def register_derivatives(
     def forward(ctx: Any, *tensors_and_rest: Any) -> Any:
         rest, modes = tensors_and_rest[-1]
         args = tensors_and_rest[:-1] + rest
-        with torch._C._AutoDispatchBelowAutograd():
+        with private.below_autograd():
             if modes is None:
-                output = op._op(*args)
+                output = op.op(*args)
             else:  # a Function turns both off, but enclosing torch.func transforms need them
-                with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+                with torch.set_grad_enabled(modes[0]), private.set_forward_grad_enabled(modes[1]):
                     output = op(*args)
         ctx.set_materialize_grads(False)
         save(ctx, output, *args)
@@ -216,11 +169,11 @@ def register_derivatives(
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # With forward mode left off, an enclosing jvp would silently see a constant.
-        with forward_ad._set_fwd_grad_enabled(True):
-            saved = [t if t is None else torch._unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
+        with private.set_forward_grad_enabled(True):
+            saved = [t if t is None else private.unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
             return tangent(ctx, saved, *tangents[:-1], *no_tangents)
 
-    title = f"Dilconv{op._opname.title().replace('_', '')}"
+    title = f"Dilconv{name_of(op).title().replace('_', '')}"
     methods = {
         "forward": staticmethod(forward),
         "backward": staticmethod(vjp),
@@ -228,14 +181,14 @@ def register_derivatives(
     }
     function: Any = type(title, (torch.autograd.Function,), dict(methods))
     # A Function would hand the call back to torch.func, which has already dispatched it here.
-    single_level: Any = type(title, (_SingleLevelFunction,), dict(methods))
+    single_level: Any = type(title, (private.SingleLevelFunction,), dict(methods))
 
     def apply(*args: Any) -> Any:
         tensors, rest = args[:tensor_count], args[tensor_count:]
-        if not torch._C._are_functorch_transforms_active():
+        if not private.are_transforms_active():
             return function.apply(*tensors, (rest, None))
-        modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-        with enable_single_level_autograd_function():
+        modes = torch.is_grad_enabled(), private.is_forward_grad_enabled()
+        with private.single_level_functions():
             return single_level.apply(*tensors, (rest, modes))
 
     differentiable = functools.partial(around, apply) if around else apply
@@ -243,13 +196,13 @@ def register_derivatives(
     def kernel(*args: Any) -> Any:
         if _is_exporting_onnx():
             return _lower_for_onnx(op, *args)
-        if wants_gradient(args) or _is_transformed():
+        if wants_gradient(args) or private.is_transformed():
             return differentiable(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op._op(*args)
+        with private.below_autograd():
+            return op.op(*args)
 
-    _differentiable[op._opname] = differentiable
-    _library.impl(op._opname, host.hide_from_dynamo(kernel), "Autograd")
+    _differentiable[op.__name__] = differentiable
+    _library.impl(name_of(op), private.hide_from_dynamo(kernel), "Autograd")
 
 
 def register_vmap(op: Op, rule: Callable[..., Any]) -> None:
@@ -261,7 +214,7 @@ def register_autocast(op: Op, count: int) -> None:
 
     def register(device_type: str) -> None:
         key = f"Autocast{device_type.upper()}"
-        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        keys = private.DispatchKeySet(getattr(private.DispatchKey, key))
 
         def cast(tensor: Tensor | None) -> Tensor | None:
             if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
@@ -269,12 +222,12 @@ def register_autocast(op: Op, count: int) -> None:
             return tensor.to(torch.get_autocast_dtype(device_type))
 
         def kernel(*args: Any) -> Any:
-            with torch._C._ExcludeDispatchKeyGuard(keys):
+            with private.excluding_keys(keys):
                 if not args[0].is_floating_point():
                     return op(*args)
                 return op(*map(cast, args[:count]), *args[count:])
 
-        _library.impl(op, host.hide_from_dynamo(kernel), key)
+        _library.impl(op, private.hide_from_dynamo(kernel), key)
 
     for device_type in _AUTOCAST_DEVICES:
         register(device_type)

@@ -43,14 +43,16 @@ def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
     return True
 
 
-@_by_layout
-def dim_order(shape: Sizes, strides: Sizes) -> tuple[int, ...]:
+def dim_order_of(shape: Sizes, strides: Sizes) -> tuple[int, ...]:
     """The order that reproduces a dense tensor's strides, those of size-1 axes included."""
     axes = range(len(shape))
     if any(stride == 0 for stride in strides):
         return tuple(axes)
     # An axis of size 1 has the stride of the axis just outside it.
     return tuple(sorted(axes, key=lambda axis: (-strides[axis], bool(shape[axis] == 1))))
+
+
+dim_order = _by_layout(dim_order_of)
 
 
 def format_of(tensor: Tensor) -> torch.memory_format:

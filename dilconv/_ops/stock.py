@@ -1,24 +1,25 @@
 """torch's own convolutions and pools, for the calls that mean the same to it.
 
 Where the rules would pick `vendor` anyway, eager calls come straight here, so that they cost what
-torch's do and have torch's own backward. Arguments are as the caller spelled them. Each function
-returns None for a call that torch refuses or would answer differently. The op then takes it, and
-raises if it is bad.
+torch's do and have torch's own backward. Each function takes a valid call of its op, on floats
+and with tuples for lists. It returns None, having run nothing, if torch would refuse the call or
+answer differently.
 """
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dilconv._ops.layout import format_of, is_channels_last
-from dilconv._runtime import planning
-from dilconv._runtime.options import options
+from dilconv._ops.layout import Sizes
+from dilconv._runtime.library import native
+from dilconv._runtime.private import is_any_autocast_enabled
 
-_PLAIN = Tensor, torch.nn.Parameter
-_REFUSALS = RuntimeError, TypeError, ValueError, IndexError
+# Torch multiplies a window's arguments in 32 bits.
+_LARGEST_ARGUMENT = 1 << 15
 
 
 def _by_rank(module: Any, name: str) -> dict[int, Callable[..., Any]]:
@@ -30,97 +31,100 @@ _MAXIMA, _INDEXED = _by_rank(torch, "max_pool{}d"), _by_rank(F, "max_pool{}d_wit
 _AVERAGES = _by_rank(F, "avg_pool{}d")
 
 
-def comes_first(input: Any, *, raced: bool = False) -> bool:
-    """`raced` ops follow the options `algorithm` and `autotune`.
-
-    Graphs keep the op, since the options are read when a kernel runs, and so does `explain`.
-    """
-    if type(input) not in _PLAIN or (input.is_cpu and not options._vendor_first):
-        return False
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or planning.recordings:
-        return False
-    if raced:
-        tuned = options.autotune
-        if options.algorithm or (torch.backends.cudnn.benchmark if tuned is None else tuned):
-            return False
-    return options.vendor and input.is_floating_point() and not input.is_meta
-
-
-def convolve(
-    rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-    output_padding: Any = None,
-) -> Tensor | None:
-    try:
-        if output_padding is None:
-            result = _CONVOLUTIONS[rank](input, weight, bias, stride, padding, dilation, groups)
-        else:
-            rest = output_padding, groups, dilation
-            result = _TRANSPOSED[rank](input, weight, bias, stride, padding, *rest)
-    except _REFUSALS:
+def _convolve(input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor | None:
+    stride, flat, dilation, groups, rule, *extra = geometry
+    padding = flat[::2] if rule == "explicit" else 0 if rule == "applied" else rule
+    if rule == "causal" or (rule == "same" and max(stride) > 1):
         return None
-    if input.dim() == rank + 1:
-        return result
-    if is_channels_last(weight):
-        return result.movedim(1, -1).contiguous().movedim(-1, 1) if result.stride(1) > 1 else result
-    return result.contiguous(memory_format=format_of(input))
+    if rule == "explicit" and padding != flat[1::2]:
+        return None
+    if input.numel() == 0 or weight.numel() == 0 or max(stride + dilation) > _LARGEST_ARGUMENT:
+        return None
+    if extra:
+        transposed = _TRANSPOSED[len(stride)]
+        return transposed(input, weight, bias, stride, padding, *extra, groups, dilation)
+    return _CONVOLUTIONS[len(stride)](input, weight, bias, stride, padding, dilation, groups)
 
 
-def _widest(per_axis: Any) -> int:
-    return per_axis if type(per_axis) is int else max(per_axis)
-
-
-def max_pool(
-    rank: int,
-    input: Tensor,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    with_indices: bool,
-) -> Any:
-    try:
+@functools.lru_cache(maxsize=1024)
+def _pools(shape: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> bool:
+    rank = len(kernel)
+    return (
+        len(shape) - rank in (1, 2)
+        and min(shape) > 0
+        and max(*kernel, *stride, *dilation) <= _LARGEST_ARGUMENT
+        and all(2 * pad <= taps for taps, pad in zip(kernel, padding, strict=True))
         # On an axis shorter than the dilation a window may hold nothing, and torch's index is wild.
-        if dilation != 1 and _widest(dilation) > min(input.shape[-rank:]):
-            return None
-        pool = (_INDEXED if with_indices else _MAXIMA)[rank]
-        result = pool(input, kernel, stride, padding, dilation, ceil_mode)
-    except _REFUSALS:
-        return None
-    layout = format_of(input)
-    if with_indices:
-        return tuple(tensor.contiguous(memory_format=layout) for tensor in result)
-    return result.contiguous(memory_format=layout)
+        and max(dilation) <= min(shape[-rank:])
+    )
 
 
-def avg_pool(
-    rank: int,
-    input: Tensor,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-) -> Tensor | None:
-    more = () if divisor is None else (divisor,)
-    try:
-        if dilation != 1 and list(dilation) != [1] * rank:
-            return None
-        layout = format_of(input)
-        # On CUDA, torch's channels-last gradient is wrong with padding (its issue 188344).
-        if layout is not torch.contiguous_format and input.requires_grad and _widest(padding) > 0:
-            input = input.contiguous()
-        pool = _AVERAGES[rank]
-        result = pool(input, kernel, stride, padding, ceil_mode, count_include_pad, *more)
-    except _REFUSALS:
+def max_pool(input: Tensor, *pool: Any) -> Tensor | None:
+    return _MAXIMA[len(pool[0])](input, *pool) if _pools(input.shape, *pool[:4]) else None
+
+
+def max_pool_with_indices(input: Tensor, *pool: Any) -> tuple[Tensor, Tensor] | None:
+    return _INDEXED[len(pool[0])](input, *pool) if _pools(input.shape, *pool[:4]) else None
+
+
+def avg_pool(input: Tensor, *pool: Any) -> Tensor | None:
+    kernel, stride, padding, dilation, ceil_mode, count_include_pad, divisor = pool
+    rank, more = len(kernel), () if divisor is None else (divisor,)
+    if max(dilation) > 1 or (rank == 1 and more) or not _pools(input.shape, *pool[:4]):
         return None
-    return result.contiguous(memory_format=layout)
+    if rank == 3:
+        is_short = any(size < taps for size, taps in zip(input.shape[-3:], kernel, strict=True))
+        if is_short or (input.is_cpu and input.itemsize < 4):
+            return None
+    # On CUDA, torch's channels-last gradient is wrong with padding (its issue 188344).
+    if input.requires_grad and max(padding) > 0:
+        input = input.contiguous()
+    return _AVERAGES[rank](input, kernel, stride, padding, ceil_mode, count_include_pad, *more)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "conv": _convolve,
+    "conv_transpose": _convolve,
+    "max_pool": max_pool,
+    "max_pool_with_indices": max_pool_with_indices,
+    "avg_pool": avg_pool,
+}
+
+
+class _Form(NamedTuple):
+    """What validation reads of a tensor. Torch checks the devices."""
+
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+    device: str = "cpu"
+    layout: str = "strided"
+
+    def stride(self) -> Sizes:
+        return self.strides
+
+
+@functools.lru_cache(maxsize=1024)
+def _validated_order(name: str, arguments: tuple, *forms: Any) -> Sizes:
+    """Raises as the op would, or gives its result's dim order."""
+    tensors = [form and _Form(*form) for form in forms]
+    return native.describe(name, "", (*tensors, *arguments), None)[0][2]
+
+
+def _laid_out(result: Tensor, order: Sizes) -> Tensor:
+    if order[1] == 1:
+        return result.contiguous()
+    return result if result.stride(1) == 1 else result.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def call(name: str, tensors: Sequence[Any], arguments: tuple) -> Any:
+    """The op of this name, with its errors and its layout, or None as above."""
+    cast = tensors[0].dtype if is_any_autocast_enabled() else None
+    forms = []
+    for each in tensors:
+        forms.append(None if each is None else (each.shape, each.stride(), cast or each.dtype))
+    order = _validated_order(name, arguments, *forms)
+    result = _FUNCTIONS[name](*tensors, *arguments)
+    if type(result) is tuple:
+        return _laid_out(result[0], order), _laid_out(result[1], order)
+    return None if result is None else _laid_out(result, order)

@@ -1,5 +1,6 @@
 """Loads the optional library of CUDA kernels, when the first CUDA tensor needs it."""
 
+import ctypes
 import functools
 import warnings
 
@@ -26,6 +27,15 @@ def _load() -> str:
     return ""
 
 
+@functools.cache
+def _driver_failure(device: torch.device) -> str:
+    """Why the driver cannot load the library's kernels on this GPU, or nothing."""
+    probe = ctypes.CDLL(str(CUDA_LIBRARY)).dilconv_cuda_load_failure
+    probe.restype = ctypes.c_char_p
+    with torch.cuda.device(device):
+        return (probe() or b"").decode()
+
+
 def status() -> str:
     """One line for people, which does not start CUDA."""
     return f"not loaded: {_load()}" if _load() else "loaded"
@@ -46,6 +56,12 @@ def serves(device: torch.device) -> bool:
         _warn_once(
             f"this GPU has compute capability {major}.{minor}; "
             "use one with 8.0 (Ampere) or later to run dilconv's kernels"
+        )
+        return False
+    if _driver_failure(device):
+        _warn_once(
+            f"the driver cannot load dilconv's ({_driver_failure(device)}); "
+            "update it, or build dilconv with a CUDA toolkit that is no newer than it"
         )
         return False
     return True

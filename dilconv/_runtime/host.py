@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import OutOfMemoryError, Tensor  # noqa: F401
 
-from dilconv._runtime import cuda_library, planning
+from dilconv._runtime import cuda_library, planning, private
 from dilconv._runtime.library import native
 from dilconv._runtime.watch import Watch
 
@@ -45,21 +45,13 @@ def take_op_failure() -> BaseException | None:
     return vars(_failure).pop("error", None)
 
 
-def hide_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` without its import of Dynamo, which takes seconds."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
-
-
 def define_op(schema: str, function: Callable[..., Any]) -> None:
     """Defines an op in dilconv_host, which is how tensors get from the executor to Python.
 
     A result that is None stands for an empty one.
     """
     name = _library.define(schema)
-    count = len(getattr(torch.ops.dilconv_host, name).default._schema.returns)
+    count = len(private.schema_of(getattr(torch.ops.dilconv_host, name).default).returns)
 
     def kernel(*args: Any) -> Any:
         try:
@@ -68,7 +60,7 @@ def define_op(schema: str, function: Callable[..., Any]) -> None:
             _failure.error = error
             return (None,) * count if count > 1 else None
 
-    _library.impl(name, hide_from_dynamo(kernel), "CompositeExplicitAutograd")
+    _library.impl(name, private.hide_from_dynamo(kernel), "CompositeExplicitAutograd")
 
 
 class _Owner:

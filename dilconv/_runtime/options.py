@@ -1,11 +1,11 @@
 """Process-wide switches, exposed as `dilconv.options`. They live in csrc/torch/options.h."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
+from dilconv._runtime import private
 from dilconv._runtime.library import native
 
 _FIELDS = ("algorithm", "winograd", "vendor", "autotune", "isa")
@@ -37,6 +37,7 @@ class Options:
     autotune: bool | None
     isa: str
     _vendor_first: bool
+    _left_to_vendor: set[tuple[bool, ...]]  # where csrc/torch/choice.h's leaves_to_vendor holds
 
     def _set(self, values: Mapping[str, Any]) -> None:
         state = native.current_options()
@@ -45,7 +46,9 @@ class Options:
         native.set_options(state)
         # Copies, because some are read on every call.
         vars(self).update({field: getattr(state, field) for field in _FIELDS})
-        vars(self).update(_vendor_first=state.vendor_first)
+        cases = itertools.product((False, True), repeat=3)
+        left = {case for case in cases if state.leaves_to_vendor(*case)}
+        vars(self).update(_vendor_first=state.vendor_first, _left_to_vendor=left)
 
     def __setattr__(self, field: str, value: Any) -> None:
         self._set({field: _parse(field, value)})
@@ -70,8 +73,5 @@ class Options:
 
 options = Options()
 options._set(
-    {
-        "amx_dtypes": ["bfloat16"] * torch.cpu._is_amx_tile_supported()
-        + ["float16"] * torch.cpu._is_amx_fp16_supported()
-    }
+    {"amx_dtypes": ["bfloat16"] * private.has_amx() + ["float16"] * private.has_amx_float16()}
 )

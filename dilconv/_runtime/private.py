@@ -4,11 +4,37 @@ Each is looked up when it is first wanted, since importing Dynamo or Inductor ta
 """
 
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 NAMES = {
+    # Ops, autograd and what watches a call.
+    "SingleLevelFunction": "torch.autograd.function:_SingleLevelFunction",
+    "DispatchKey": "torch._C:DispatchKey",
+    "DispatchKeySet": "torch._C:DispatchKeySet",
+    "any_requires_grad": "torch._C:_any_requires_grad",
+    "backward_pass_id": "torch._C:_current_graph_task_id",
+    "excluding_keys": "torch._C:_ExcludeDispatchKeyGuard",
+    "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "is_jit_tracing": "torch._C:_is_tracing",
+    "is_profiling": "torch.autograd:_profiler_enabled",
+    "set_forward_grad_enabled": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "single_level_functions": "torch._functorch.utils:enable_single_level_autograd_function",
+    "unpack_dual": "torch:_unpack_dual",
+    "unwrap_if_dead": "torch._C:_functorch.unwrap_if_dead",
+    "will_execute_node": "torch._C:_will_engine_execute_node",
+    "has_amx": "torch.cpu:_is_amx_tile_supported",
+    "has_amx_float16": "torch.cpu:_is_amx_fp16_supported",
+    # The bases of torch's layers.
+    "AvgPoolNd": "torch.nn.modules.pooling:_AvgPoolNd",
+    "ConvNd": "torch.nn.modules.conv:_ConvNd",
+    "ConvTransposeNd": "torch.nn.modules.conv:_ConvTransposeNd",
+    "MaxPoolNd": "torch.nn.modules.pooling:_MaxPoolNd",
     # Tracing.
     "OpOverload": "torch._ops:OpOverload",
     "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
@@ -89,6 +115,24 @@ def schema_of(op: Any) -> Any:
 def call_kernel(op: Any, key: Any, *arguments: Any, **keywords: Any) -> Any:
     """The op's kernel for one dispatch key."""
     return op._op_dk(key, *arguments, **keywords)
+
+
+def padding_sides(layer: Any) -> list[int]:
+    """What a stock convolution layer gives `F.pad`, under a `padding_mode` other than zeros."""
+    return layer._reversed_padding_repeated_twice
+
+
+def is_transformed() -> bool:
+    """Whether forward mode or a transform of torch.func is active."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def hide_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable` without its import of Dynamo, which takes seconds."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def has_other_views(tensor: Tensor) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dilconv._runtime import private
+
 _KINDS = ("Conv", "ConvTranspose", "MaxPool", "AvgPool")
 STOCK_CLASSES = tuple(getattr(torch.nn, f"{kind}{rank}d") for kind in _KINDS for rank in (1, 2, 3))
 AVERAGE_POOLS = (torch.nn.AvgPool1d, torch.nn.AvgPool2d, torch.nn.AvgPool3d)
@@ -73,7 +75,7 @@ def pads_its_own_way(layer: Any) -> bool:
         each = padding if isinstance(padding, tuple | list) else [padding] * len(layer.kernel_size)
         pairs = [(pad, pad) for pad in each]
     sides = [side for pair in reversed(pairs) for side in pair]
-    return sides != list(layer._reversed_padding_repeated_twice)
+    return sides != list(private.padding_sides(layer))
 
 
 def obstacle(layer: torch.nn.Module) -> Obstacle | None:

@@ -5,20 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dilconv._ops import stock
 from dilconv._ops.arguments import ArgumentError, per_axis, require_tensor
 from dilconv._ops.conv import activations, eager, ops
 from dilconv._ops.descriptor import Padding, PerAxis, parse_geometry
 from dilconv._ops.dispatch import Op, call, overridable
-
-
-def _on_stock(input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor | None:
-    stride, flat, dilation, groups, rule, *output_padding = geometry
-    if rule == "causal" or flat[::2] != flat[1::2]:
-        return None
-    padding = flat[::2] if rule == "explicit" else rule
-    spelled = stride, padding, dilation, groups, *output_padding
-    return stock.convolve(len(stride), input, weight, bias, *spelled)
 
 
 def _convolve(
@@ -30,10 +20,7 @@ def _convolve(
         require_tensor("bias", bias)
     if input.dim() == ndims + 1:
         return _convolve(op, ndims, input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
-    if stock.comes_first(input, raced=True):
-        result = _on_stock(input, weight, bias, *geometry)
-    else:
-        result = eager.convolve(input, weight, bias, eager.from_arguments, geometry)
+    result = eager.convolve(input, weight, bias, eager.from_arguments, geometry)
     return call(op, input, weight, bias, *geometry) if result is None else result
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops import stock
 from dilconv._ops.arguments import ArgumentError, integer, require_tensor
 from dilconv._ops.descriptor import PerAxis
 from dilconv._ops.dispatch import call, overridable
@@ -38,15 +37,9 @@ def _max_pool(
 ) -> Any:
     pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode)
     input = input if return_indices else _autocast(ndims, input)
-    result = None
-    if stock.comes_first(input):
-        args: Any = *pool, return_indices
-        result = stock.max_pool(ndims, input, *args)
-    elif not return_indices:
-        result = eager.pool(input, eager.from_arguments, (False, *pool))
-    if result is not None:
-        return result
-    return call(ops.max_pool_with_indices if return_indices else ops.max_pool, input, *pool)
+    name = "max_pool_with_indices" if return_indices else "max_pool"
+    result = eager.pool(input, eager.from_arguments, (name, *pool))
+    return call(getattr(ops, name), input, *pool) if result is None else result
 
 
 def _avg_pool(
@@ -60,12 +53,9 @@ def _avg_pool(
     pool: Any = *_arguments(ndims, input, *window), bool(ceil_mode), bool(count_include_pad)
     if divisor_override is not None:
         divisor_override = integer("divisor_override", divisor_override)
-    args: Any = _autocast(ndims, input), *pool, divisor_override
-    if stock.comes_first(input):
-        result = stock.avg_pool(ndims, *args)
-    else:
-        result = eager.pool(input, eager.from_arguments, (True, *args[1:]))
-    return call(ops.avg_pool, *args) if result is None else result
+    input = _autocast(ndims, input)
+    result = eager.pool(input, eager.from_arguments, ("avg_pool", *pool, divisor_override))
+    return call(ops.avg_pool, input, *pool, divisor_override) if result is None else result
 
 
 @overridable

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dilconv._ops import stock
+from dilconv._ops import route
 from dilconv._ops.arguments import ArgumentError, is_sequence, require_tensor
 from dilconv._ops.dispatch import call, overridable, validate
 from dilconv._ops.layout import format_of
@@ -162,7 +162,7 @@ def _scan(reducer: str, input: Tensor, dim: int, exclusive: bool, reverse: bool)
     require_tensor("input", input)
     dim = bounded_integer("dim", dim)
     args = input, dim, reducer, bool(exclusive), bool(reverse)
-    if stock.comes_first(input) and input.numel() > 0:
+    if route.of(input, False) is route.STOCK and input.numel() > 0:
         validate(scans.scan, *args)
         return vendor.scan(*args).contiguous(memory_format=format_of(input))
     return call(scans.scan, *args)

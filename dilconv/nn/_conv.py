@@ -8,13 +8,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from dilconv import functional
-from dilconv._ops import stock
 from dilconv._ops.arguments import is_sequence, per_axis, require_at_least
 from dilconv._ops.conv import activations, eager
-from dilconv._ops.descriptor import ConvolutionDescriptor, Padding, PerAxis
+from dilconv._ops.descriptor import (
+    ConvolutionDescriptor,
+    Padding,
+    PerAxis,
+    applied,
+    parse_geometry,
+    resolve_pads,
+)
+from dilconv._runtime.private import ConvNd, ConvTransposeNd
 from dilconv.nn._conv_padding import output_padding_for, pad_input
 from dilconv.nn._dilations import Dilations, pick_dilation
 from dilconv.nn._tools import KnownToTools
@@ -23,6 +29,7 @@ from dilconv.nn._tools import KnownToTools
 class _Geometry(Dilations, KnownToTools):
     """What a layer derives from torch's attributes. Libraries rewrite those, so nothing is kept."""
 
+    kernel_size: Any
     stride: Any
     padding: Any
     groups: int
@@ -46,8 +53,13 @@ class _Geometry(Dilations, KnownToTools):
         """The input with any non-zero padding applied, and the padding left to the kernel."""
         if self.padding_mode == "zeros":
             return input, self.padding
-        geometry = self.stride, self.padding, self.dilation
-        return pad_input(input, weight, *geometry, self.padding_mode), 0
+        ndims, padding = self._ndims, self.padding
+        input = pad_input(input, weight, self.stride, padding, self.dilation, self.padding_mode)
+        if isinstance(padding, str):  # a strided "same" follows the size, so take its least
+            geometry = parse_geometry(ndims, self.stride, padding, self.dilation, 1)
+            kernel_size = per_axis("kernel_size", self.kernel_size, ndims)
+            padding = resolve_pads(geometry, [0] * ndims, kernel_size)
+        return input, applied(padding)
 
 
 def _kernel_size(kernel_size: PerAxis, ndims: int) -> tuple[int, ...]:
@@ -64,15 +76,7 @@ def _stored_padding(padding: Padding, descriptor: ConvolutionDescriptor) -> Any:
     return tuple(lo for lo, _ in pairs) if all(lo == hi for lo, hi in pairs) else pairs
 
 
-def _shortcut(input: Tensor, weight: Tensor, bias: Any, attributes: tuple) -> Tensor | None:
-    """The output, where a call can skip the functional and what that costs a tiny layer."""
-    output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
-    if output is None and stock.comes_first(input, raced=True):
-        return stock.convolve(attributes[0], input, weight, bias, *attributes[1:])
-    return output
-
-
-class _Conv(_Geometry, _ConvNd):
+class _Conv(_Geometry, ConvNd):
     _function: ClassVar[Callable[..., Tensor]]
 
     def __init__(
@@ -100,7 +104,7 @@ class _Conv(_Geometry, _ConvNd):
             torch_takes_it = stored == "valid" or (stored == "same" and max(geometry.strides) == 1)
         else:
             torch_takes_it = not is_sequence(stored[0])
-        _ConvNd.__init__(
+        ConvNd.__init__(
             self,
             in_channels,
             out_channels,
@@ -123,13 +127,14 @@ class _Conv(_Geometry, _ConvNd):
         if self.padding_mode != "zeros":
             input, padding = self._padded(input, weight)
         stride, dilation, groups = self.stride, self.dilation, self.groups
-        output = _shortcut(input, weight, bias, (self._ndims, stride, padding, dilation, groups))
+        attributes = self._ndims, stride, padding, dilation, groups
+        output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
         if output is not None:
             return output
         return type(self)._function(input, weight, bias, stride, padding, dilation, groups)
 
 
-class _ConvTranspose(_Geometry, _ConvTransposeNd):
+class _ConvTranspose(_Geometry, ConvTransposeNd):
     _function: ClassVar[Callable[..., Tensor]]
 
     def __init__(
@@ -158,7 +163,7 @@ class _ConvTranspose(_Geometry, _ConvTransposeNd):
             transposed=True,
             output_padding=output_padding,
         )
-        _ConvTransposeNd.__init__(
+        ConvTransposeNd.__init__(
             self,
             in_channels,
             out_channels,
@@ -184,7 +189,7 @@ class _ConvTranspose(_Geometry, _ConvTransposeNd):
             extra = output_padding_for(output_size, input, weight, stride, padding, dilation, extra)
         bias, groups, convolve = self.bias, self.groups, type(self)._function
         attributes = self._ndims, stride, padding, dilation, groups, extra
-        output = _shortcut(input, weight, bias, attributes)
+        output = eager.convolve(input, weight, bias, eager.from_attributes, attributes)
         if output is not None:
             return output
         if output_size is None or not torch.jit.is_tracing():
@@ -279,7 +284,7 @@ class _ConvBiasActivation(_Geometry, torch.nn.Module):
             device,
             dtype,
         )
-        for name in (*_ConvNd.__constants__, "transposed", "weight"):
+        for name in (*ConvNd.__constants__, "transposed", "weight"):
             setattr(self, name, getattr(plain, name))
         self.register_parameter("bias", plain.bias)  # type: ignore[arg-type]
         for name, scale in (("conv_scale", conv_scale), ("side_scale", side_scale)):
@@ -289,10 +294,10 @@ class _ConvBiasActivation(_Geometry, torch.nn.Module):
                 setattr(self, name, scale)
 
     def reset_parameters(self) -> None:
-        _ConvNd.reset_parameters(self)  # type: ignore[arg-type]
+        ConvNd.reset_parameters(self)
 
     def extra_repr(self) -> str:
-        return f"{_ConvNd.extra_repr(self)}, activation={self.activation}"  # type: ignore[arg-type]
+        return f"{ConvNd.extra_repr(self)}, activation={self.activation}"
 
     def forward(self, input: Tensor, side_input: Tensor | None = None) -> Tensor:
         weight = self.weight

@@ -5,17 +5,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.modules.pooling import _AvgPoolNd, _MaxPoolNd
 
 from dilconv import functional
-from dilconv._ops import stock
 from dilconv._ops.descriptor import PerAxis
 from dilconv._ops.window import eager
+from dilconv._runtime.private import AvgPoolNd, MaxPoolNd
 from dilconv.nn._dilations import Dilations, pick_dilation
 from dilconv.nn._tools import KnownToTools
 
 
-class _MaxPool(Dilations, KnownToTools, _MaxPoolNd):
+class _MaxPool(Dilations, KnownToTools, MaxPoolNd):
     _function: ClassVar[Callable[..., Any]]
     kernel_size: Any
     stride: Any
@@ -37,13 +36,11 @@ class _MaxPool(Dilations, KnownToTools, _MaxPoolNd):
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        args: Any = input, *window, self.return_indices
-        output = None
-        if stock.comes_first(input):
-            output = stock.max_pool(self._ndims, *args)
-        elif not self.return_indices:
-            output = eager.pool(input, eager.from_attributes, (self._ndims, *window))
-        return type(self)._function(*args) if output is None else output
+        name = "max_pool_with_indices" if self.return_indices else "max_pool"
+        output = eager.pool(input, eager.from_attributes, (name, self._ndims, *window))
+        if output is not None:
+            return output
+        return type(self)._function(input, *window, self.return_indices)
 
 
 class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
@@ -64,7 +61,7 @@ class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
     _ndims, _function = 3, functional.max_pool3d
 
 
-class _AvgPool(Dilations, KnownToTools, _AvgPoolNd):
+class _AvgPool(Dilations, KnownToTools, AvgPoolNd):
     _function: ClassVar[Callable[..., Tensor]]
 
     def __init__(
@@ -90,10 +87,8 @@ class _AvgPool(Dilations, KnownToTools, _AvgPoolNd):
         window = self.kernel_size, self.stride, self.padding
         divisor = None if ndims == 1 else self.divisor_override
         counting: Any = self.ceil_mode, self.count_include_pad, divisor
-        if stock.comes_first(input):
-            output = stock.avg_pool(ndims, input, *window, dilation, *counting)
-        else:
-            output = eager.pool(input, eager.from_attributes, (ndims, *window, dilation, *counting))
+        attributes = "avg_pool", ndims, *window, dilation, *counting
+        output = eager.pool(input, eager.from_attributes, attributes)
         if output is not None:
             return output
         return type(self)._function(input, *window, *counting[: ndims + 1], dilation=dilation)

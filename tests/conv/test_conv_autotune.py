@@ -129,6 +129,14 @@ def test_a_large_result_is_checked_in_every_channel(monkeypatch, request):
     assert choice.algorithm == "vendor"
 
 
+def test_there_is_no_race_on_a_device_that_the_library_cannot_serve(without_libraries):
+    input, weight, _ = CASE.tensors()
+    with options.override(autotune=True):
+        choice, result = chosen(lambda: CASE.ours(input, weight))
+    assert (choice.algorithm, choice.timings) == ("vendor", {})
+    torch.testing.assert_close(result, CASE.stock(input, weight), rtol=0, atol=1e-4)
+
+
 def test_rules_choose_when_timing_is_not_allowed(monkeypatch):
     compute = CASE.passes(*CASE.tensors())["forward"]
     torch.backends.cudnn.benchmark = True  # which only CUDA follows

@@ -5,7 +5,15 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_cases import Case, as_reference, limit, on_every_kernel, relative_error
+from conv_cases import (
+    TILED,
+    Case,
+    as_reference,
+    limit,
+    offered_plans,
+    on_every_kernel,
+    relative_error,
+)
 
 import dilconv
 from dilconv.functional import conv_bias_activation
@@ -126,6 +134,80 @@ def test_causal_layers_as_models_write_them(pads_itself, device):
     for time in range(100, 112):
         (towards,) = torch.autograd.grad(output[..., time].sum(), input, retain_graph=True)
         assert towards[0].any(0).nonzero().flatten().tolist() == [time - 4, time - 2, time]
+
+
+class PadsUnevenly(torch.nn.Conv2d):
+    def __init__(self):
+        super().__init__(24, 24, 3, padding_mode="replicate")
+        self._reversed_padding_repeated_twice = [2, 0, 1, 1]
+
+
+def replicating(kind, padding):
+    return kind(24, 24, 3, padding=padding, padding_mode="replicate")
+
+
+# The layers of each model, and its causal axis.
+CAUSAL_LAYERS = {
+    "padded before": (
+        lambda: [torch.nn.ZeroPad2d((2, 0, 0, 0)), torch.nn.Conv2d(24, 24, 3, padding=(1, 0))],
+        3,
+    ),
+    "time first": (
+        lambda: [torch.nn.ZeroPad2d((0, 0, 2, 0)), torch.nn.Conv2d(24, 24, 3, padding=(0, 1))],
+        2,
+    ),
+    "time first in 3D": (
+        lambda: [
+            torch.nn.ZeroPad3d((0, 0, 0, 0, 2, 0)),
+            torch.nn.Conv3d(24, 24, 3, padding=(0, 1, 1)),
+        ],
+        2,
+    ),
+    "time last": (lambda: [torch.nn.Conv2d(24, 24, 3, padding=(1, 2))], 3),
+    "replicated": (lambda: [replicating(torch.nn.Conv2d, (1, 2))], 3),
+    "replicated by name": (lambda: [replicating(dilconv.nn.Conv3d, "causal")], 2),
+    "replicated and fused": (
+        lambda: [replicating(dilconv.nn.ConvBiasActivation2d, ((1, 1), (2, 0)))],
+        3,
+    ),
+    "replicated by a subclass": (lambda: [PadsUnevenly()], 3),
+}
+TRACERS = {
+    "fx": lambda model, _: torch.fx.symbolic_trace(model),
+    "jit": lambda model, input: torch.jit.trace(model, input, check_trace=False),
+    "export": lambda model, input: torch.export.export(model, (input,), strict=True).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace.*deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    ("name", "tracer"),
+    [(name, None) for name in CAUSAL_LAYERS]
+    + [(name, tracer) for name in list(CAUSAL_LAYERS)[5:] for tracer in TRACERS],
+)
+def test_converted_layers_are_causal_on_any_axis(name, tracer):
+    make, axis = CAUSAL_LAYERS[name]
+    model = torch.nn.Sequential(*make())
+    input = torch.randn(1, 24, *[14] * (model[-1].weight.dim() - 2))
+    with dilconv.options._override_state(vendor=True, libraries=False):
+        expected = model(input).detach().double()
+    model = dilconv.convert(model).requires_grad_(False)
+    model = TRACERS[tracer](model, input) if tracer else model
+    assert relative_error(model(input), expected) <= limit(input.dtype)
+    assert_ignores_future(
+        lambda x: model(x.transpose(2, axis)).transpose(2, axis), input, [7, 9], "cpu"
+    )
+
+
+@pytest.mark.parametrize("padding", [1, "same", 0, 2, "causal"])
+@pytest.mark.parametrize("kind", [dilconv.nn.Conv1d, dilconv.nn.Conv2d])
+def test_the_padding_mode_has_no_say_in_the_tiles(kind, padding):
+    def tiles(mode):
+        layer = kind(16, 16, 3, padding=padding, padding_mode=mode)
+        plans = offered_plans(lambda: layer(torch.ones(1, 16, *[24] * layer._ndims)))
+        return {plan.variant.partition(" by ")[0] for plan in plans if plan.algorithm in TILED}
+
+    assert tiles("reflect") == tiles("zeros") != set()
 
 
 def counting_case(seed):

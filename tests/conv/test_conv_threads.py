@@ -102,6 +102,25 @@ def test_a_pass_takes_the_threads_that_it_can_feed(name):
     assert len(rounds) <= 4
 
 
+@pytest.mark.parametrize("name", ["forward", "input_grad", "weight_grad"])
+def test_every_thread_flushes_subnormals_as_the_caller_does(name):
+    case = Case(32, 32, (96, 96))
+    input, weight, grad = case.tensors()
+    # Each product is subnormal, but not each sum.
+    tensors = input * 1e-19, weight * 1e-20, grad * 1e-20
+    compute = case.passes(*tensors)[name]
+    with threads(3), dilconv.options.override(algorithm="direct"):
+        kept = compute()  # which starts the threads
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor cannot flush them")
+        flushed = [compute() for _ in range(5)]
+        torch.set_flush_denormal(False)
+        assert torch.equal(compute(), kept)
+    assert kept.count_nonzero() > 0.99 * kept.numel()
+    assert all(result.count_nonzero() < 0.5 * kept.numel() for result in flushed)
+    assert all(torch.equal(result, flushed[0]) for result in flushed)
+
+
 def test_blocks_follow_the_caches():
     case = Case(32, 32, (200, 200))
     compute = case.passes(*case.tensors())["forward"]

@@ -7,12 +7,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import dilconv
-from dilconv._ops.conv.ops import geometry_text
-from dilconv._ops.window.ops import call_text, max_pool_with_indices
 from dilconv._runtime import planning
 
 GEOMETRY = [1, 1], [1, 1, 1, 1], [1, 1], 1, "explicit"
-TEXT = geometry_text(*GEOMETRY)
 ORDER = [0, 1, 2, 3]
 WINDOW = [2, 2], [1, 1], [1, 1], [1, 1], [0, 1, 0, 1]
 POOL = [3, 3], [1, 1], [1, 1], [1, 1], False
@@ -26,8 +23,6 @@ CALLS = {
     "conv_weight_grad": ([X, X], (*GEOMETRY, W, ORDER)),
     "conv_bias_activation": ([X, W, C, X, C, S], (*GEOMETRY, "gelu", 0.0, 1.0, 1.0, False, True)),
     "epilogue_grad": ([X, X], ("relu", 0.0, True)),
-    "conv_backward": ([X, X, W, X], (TEXT, 15, None, "relu", 0.0)),
-    "conv_forward": ([X, W, C], (TEXT,)),
     "conv_chain": ([X, W, C, X, C, C, C], CHAIN),
     "chain_weight_grad": ([X, X], (*GEOMETRY, W, ORDER, [], "relu", 0.0)),
     "moments": ([X], (2, True)),
@@ -38,7 +33,6 @@ CALLS = {
     "avg_pool": ([X], (*POOL, True, None)),
     "avg_pool_backward": ([X], ([8, 8], False, *POOL, True, None)),
     "window_scatter": ([X, INDICES], ([8, 8], *WINDOW)),
-    "window_call": ([X], (None, call_text(max_pool_with_indices, *POOL))),
     "scan": ([X], (1, "sum", False, False)),
     "linear_recurrence": ([X, X], (1, False)),
 }
@@ -71,7 +65,7 @@ def test_these_are_all_the_ops():
     # The compile backend defines more in Python, once some test has imported it.
     names = {schema.name for schema in torch._C._jit_get_all_schemas()} - torch.library._defs
     assert {name for name in names if name.startswith("dilconv::")} == {
-        f"dilconv::{name}" for name in CALLS
+        f"dilconv::{name}" for name in (*CALLS, "bound", "bound_tuple")
     }
 
 

@@ -1,15 +1,20 @@
 """Which calls a layer makes: on the native kernels, and where PyTorch's come first, as on CUDA."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import dilconv
 from dilconv import functional
+from dilconv._ops import bound
+from dilconv._ops import stock as stock_route
+from dilconv._ops.conv import eager
 
 LAYERS = [
     (nn.Conv1d(4, 6, 3, padding="same", dilation=2), (2, 4, 9)),
@@ -51,17 +56,40 @@ def vendor_first():
 
 
 @pytest.mark.parametrize(
-    ("layer", "forward"),
+    ("layer", "seen"),
     [
-        (dilconv.nn.Conv2d(4, 4, 3), "conv"),
-        (dilconv.nn.ConvTranspose2d(4, 6, 3, 2), "conv_transpose"),
-        (dilconv.nn.ConvBiasActivation2d(4, 4, 3, activation="gelu"), "conv_bias_activation"),
+        (dilconv.nn.Conv2d(4, 4, 3), "conv conv_input_grad conv_weight_grad epilogue_grad"),
+        (
+            dilconv.nn.ConvTranspose2d(4, 6, 3, 2),
+            "conv_transpose conv conv_weight_grad epilogue_grad",
+        ),
+        (
+            dilconv.nn.ConvBiasActivation2d(4, 4, 3, activation="gelu", conv_scale=2.0),
+            "conv_bias_activation epilogue_grad conv_input_grad conv_weight_grad",
+        ),
+        (dilconv.nn.MaxPool2d(3), "max_pool_with_indices window_scatter"),
+        (dilconv.nn.AvgPool2d(3), "avg_pool avg_pool_backward"),
     ],
 )
-def test_a_backward_pass_is_one_native_call(layer, forward):
+def test_a_backward_pass_is_one_native_call_unless_it_is_watched(layer, seen, monkeypatch):
+    input, handles = torch.randn(2, 4, 8, 8, requires_grad=True), []
+    leaves = [input, *layer.parameters()]
+
+    def counting(run):
+        return lambda *args: handles.append(args[-1]) or run(*args)
+
     with Calls() as calls:
-        step(layer, torch.randn(2, 4, 8, 8))
-    assert calls.ours == [forward, "conv_backward"]
+        expected = step(layer, input)[1]
+    assert calls.ours == seen.split()
+    loss = layer(input).sum()
+    monkeypatch.setattr(bound, "run", counting(bound.run))
+    monkeypatch.setattr(bound, "run_tuple", counting(bound.run_tuple))
+    torch.testing.assert_close(torch.autograd.grad(loss, leaves, retain_graph=True), expected)
+    assert len(handles) == 1
+    # A handle means nothing to another process, so a graph may not hold one.
+    graph = make_fx(lambda: torch.autograd.grad(loss, leaves))()
+    assert len(handles) == 1
+    torch.testing.assert_close(graph(), expected)
 
 
 @pytest.mark.parametrize("frozen", ["nothing", "input", "weight"])
@@ -143,6 +171,8 @@ def test_the_vendor_input_gradient_is_torchs_own(vendor_first):
         lambda x: functional.conv1d(x, x.double()),
         lambda x: functional.conv1d(x, x, stride=0, padding="same"),
         lambda x: functional.conv1d(x, x[0]),
+        lambda x: functional.conv_transpose1d(x, x, stride=0),
+        lambda x: functional.conv_transpose1d(x, x, output_padding=1),
         lambda x: functional.max_pool1d(x, 20),
         lambda x: functional.avg_pool1d(x, 0),
         lambda x: functional.cumsum(x, 3),
@@ -180,24 +210,101 @@ def test_a_layer_has_every_order_of_gradient(layer, frozen):
     assert torch.autograd.gradgradcheck(compute, leaves, check_batched_grad=True)
 
 
-@pytest.mark.parametrize("text", ["", "explicit", "explicit 1 1 1", "explicit 1 9 x", "same 1 -1"])
-def test_geometry_that_is_not_well_formed_is_refused(text):
-    with pytest.raises(ValueError, match=r"not well formed|spatial axes"):
-        torch.ops.dilconv.conv_forward(torch.ones(1, 1, 3), torch.ones(1, 1, 3), None, text)
+def test_a_handle_lasts_as_long_as_its_object():
+    step = bound.Step(torch.ops.dilconv.max_pool.default, ([2], [2], [0], [1], False), [0])
+    handle, input = bound.bind(step), torch.arange(4.0).view(1, 1, 4)
+    number = int(handle)
+    assert bound.run(input, None, None, number).tolist() == [[[1, 3]]]
+    del handle
+    for stale in (number, -1, 1 << 60):
+        with pytest.raises(ValueError, match="nothing is bound"):
+            bound.run(input, None, None, stale)
 
 
+def test_a_backward_pass_outlives_the_cache_of_geometries():
+    input = torch.ones(1, 1, 4, requires_grad=True)
+    output = functional.conv1d(input, torch.ones(1, 1, 2), dilation=2)
+    eager.from_arguments.cache_clear()
+    output.sum().backward()
+    assert input.grad.tolist() == [[[1, 1, 1, 1]]]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("device lost")])
 @pytest.mark.parametrize(
-    "text",
+    ("table", "layer"),
     [
-        "",
-        "conv 1,",
-        "max_pool 2, 2, 0, 1,",
-        "max_pool 2, 2, 0, 1, 0",
-        "max_pool 2, x, 0, 1, False",
-        "max_pool 2, 2, 0, 1, False 1",
-        "avg_pool 2, 2, 0, 1, False True 99999999999999999999",
+        ("_CONVOLUTIONS", dilconv.nn.Conv1d(2, 2, 3)),
+        ("_TRANSPOSED", dilconv.nn.ConvTranspose1d(2, 2, 3)),
+        ("_MAXIMA", dilconv.nn.MaxPool1d(2)),
+        ("_INDEXED", dilconv.nn.MaxPool1d(2, return_indices=True)),
+        ("_AVERAGES", dilconv.nn.AvgPool1d(2)),
     ],
 )
-def test_a_window_call_that_is_not_well_formed_is_refused(text):
-    with pytest.raises(ValueError, match="not well formed"):
-        torch.ops.dilconv.window_call(torch.ones(1, 1, 3), None, text)
+def test_a_failure_of_torch_is_no_refusal(table, layer, error, vendor_first, monkeypatch):
+    attempts = []
+
+    def fail(*args):
+        attempts.append(args)
+        raise error
+
+    monkeypatch.setitem(getattr(stock_route, table), 1, fail)
+    with pytest.raises(type(error), match=error.args[0]):
+        layer(torch.ones(1, 2, 8))
+    assert len(attempts) == 1
+
+
+def test_autocast_stays_on_the_way_to_torch(vendor_first):
+    with Calls() as calls, torch.autocast("cpu"):
+        output = dilconv.nn.Conv1d(2, 2, 3)(torch.ones(1, 2, 8, dtype=torch.bfloat16))
+    assert (calls.ours, output.dtype) == ([], torch.bfloat16)
+
+
+def random_call(rng):
+    """Near the edges of what torch takes, and often past the edges of what anything does."""
+    rank, kind = rng.randint(1, 3), rng.choice(["conv", "conv_transpose", "max_pool", "avg_pool"])
+
+    def draw(*values):
+        return tuple(rng.choice(values) for _ in range(rank))
+
+    dtype = rng.choice([torch.float32, torch.float64, torch.bfloat16])
+    batch, channels = rng.choice([[], [0], [1], [2], [2]]), rng.choice([0, *[1, 3] * 9])
+    input = torch.randint(-9, 9, (*batch, channels, *draw(1, 2, 4, 5, 7))).to(dtype)
+    if batch and rng.random() < 0.5:
+        input = input.movedim(1, -1).contiguous().movedim(-1, 1)
+    huge = [1 << 30] if "pool" in kind else []
+    kernel, spacing = draw(1, 2, 3), rng.choice([draw(1), draw(1, 2, *huge), draw(1, 3)])
+    given = {"stride": draw(*[1, 2, 3] * 4, *huge), "padding": draw(0, 0, 1, 1, 2)}
+    given["dilation"] = spacing
+    if "pool" in kind:
+        given |= {"kernel_size": kernel, "ceil_mode": rng.random() < 0.5}
+        if kind == "max_pool":
+            given["return_indices"] = rng.random() < 0.5
+        elif rank > 1:
+            given["divisor_override"] = rng.choice([None, None, 2, -4])
+    else:
+        given["weight"] = torch.randint(-1, 2, (channels or 2, channels, *kernel)).to(dtype)
+        if kind == "conv_transpose":
+            given["output_padding"] = draw(0, 0, 0, 1, 2)
+        elif rng.random() < 0.5:
+            given["padding"] = rng.choice(["same", "causal", draw((0, 1), (1, 1))])
+    return getattr(functional, f"{kind}{rank}d"), input, given
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("seed", range(4))
+def test_torch_is_given_only_what_it_takes(seed):
+    rng = random.Random(seed)
+    for _ in range(400):
+        function, input, given = random_call(rng)
+        results = []
+        for first in (False, True):
+            with dilconv.options._override_state(vendor=first, vendor_first=first):
+                try:
+                    results.append(function(input, **given))
+                except ValueError as error:
+                    results.append(str(error))
+        label = f"{function.__name__} of {input.dtype} {input.shape} {given}"
+        if isinstance(results[0], str):
+            assert results[0] == results[1], label
+        else:
+            torch.testing.assert_close(*results, msg=label)

@@ -1,8 +1,4 @@
-"""Gradients and tangents of the convolution ops.
-
-The three passes are bilinear and each one's derivatives are the other two, so these rules give
-every order.
-"""
+"""Gradients and tangents of the convolution ops."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,18 +10,11 @@ from torch import Tensor
 
 from dilconv._ops import dispatch
 from dilconv._ops.conv import activations, ops
+from dilconv._ops.conv.gradients import ROLES, gradients, overhang
 from dilconv._ops.dispatch import call
-from dilconv._ops.layout import dim_order, per_channel
+from dilconv._ops.layout import per_channel
 
 Tensors = Sequence[Any]  # each a Tensor or None
-_INPUT, _WEIGHT, _OUTPUT = range(3)
-# What each op's first two arguments and its result are to a forward convolution.
-_ROLES = {
-    ops.conv: (_INPUT, _WEIGHT, _OUTPUT),
-    ops.conv_transpose: (_OUTPUT, _WEIGHT, _INPUT),
-    ops.conv_input_grad: (_OUTPUT, _WEIGHT, _INPUT),
-    ops.conv_weight_grad: (_INPUT, _OUTPUT, _WEIGHT),
-}
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -41,31 +30,11 @@ def _channel_sum(grad: Tensor) -> Tensor:
     return call(ops.epilogue_grad, grad, None, "none", 0.0, True)[1]
 
 
-def _layout_of(tensor: Tensor) -> tuple:
-    """The last two arguments of a gradient op, for a result laid out like `tensor`."""
-    return tensor.shape, dim_order(tensor)
-
-
-def absent_layout(input: Tensor, weight: Tensor, keeps_input: bool, keeps_weight: bool) -> Any:
-    """The shape and then the dim order of the operand that is not saved, if just one is."""
-    if keeps_input == keeps_weight:
-        return None
-    absent = weight if keeps_input else input
-    return *absent.shape, *dim_order(absent)
-
-
-def _layout_for(ctx: Any, operand: Tensor | None) -> tuple:
-    if operand is not None:
-        return _layout_of(operand)
-    return ctx.absent[: len(ctx.absent) // 2], ctx.absent[len(ctx.absent) // 2 :]
-
-
-def _pass(written: int, operands: dict[int, Tensor], geometry: Sequence, layout: tuple) -> Tensor:
-    if written == _OUTPUT:
-        return call(ops.conv, operands[_INPUT], operands[_WEIGHT], None, *geometry)
-    if written == _INPUT:
-        return call(ops.conv_input_grad, operands[_OUTPUT], operands[_WEIGHT], *geometry, *layout)
-    return call(ops.conv_weight_grad, operands[_INPUT], operands[_OUTPUT], *geometry, *layout)
+def _note_problem(ctx: Any, name: str, first: Tensor, second: Tensor, rest: Sequence) -> None:
+    """As `gradients` reads it."""
+    ctx.op_name = name
+    ctx.rest = tuple([tuple(each) if isinstance(each, list) else each for each in rest])
+    ctx.layouts = first.shape, first.stride(), second.shape, second.stride()
 
 
 def _product_tangent(op: dispatch.Op, pair: Tensors, tangents: Tensors, rest: Sequence) -> Any:
@@ -82,44 +51,26 @@ def _spread(tangent: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
     return tangent.to(dtype).expand(shape).clone()
 
 
-def pass_gradients(
-    op: dispatch.Op, ctx: Any, saved: Tensors, wanted: Sequence[bool], grad: Tensor
-) -> Tensors:
-    """`ctx` has the op's arguments after its tensors as `rest`, and `absent_layout` as `absent`."""
-    *roles, written = _ROLES[op]
-    geometry, biased = ctx.rest[:5], op in (ops.conv, ops.conv_transpose)
-    # Output padding of a whole stride or more makes room for cells that the input never had.
-    overhang = [0]
-    if op is ops.conv_transpose:
-        overhang = [extra // s for extra, s in zip(ctx.rest[5], geometry[0], strict=True)]
-    if biased and not any(overhang) and dispatch.is_one_call(grad):
-        mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
-        rest = ops.geometry_text(*ctx.rest), mask, ctx.absent, "none", 0.0
-        return ops.conv_backward(grad, *saved, None, *rest)[:3]
-    grads: list[Tensor | None] = [None, None]
-    for this, other in ((0, 1), (1, 0)):
-        if not wanted[this]:
-            continue
-        operand = saved[other].conj()
-        if any(overhang) and other == 0:
-            operand = F.pad(operand, [n for cells in overhang[::-1] for n in (0, cells)])
-        layout = _layout_for(ctx, saved[this])
-        result = _pass(roles[this], {roles[other]: operand, written: grad}, geometry, layout)
-        grads[this] = result[tuple(map(slice, layout[0]))] if any(overhang) and not this else result
-    if biased and wanted[2] and grad.shape[1] != 0:
-        grads.append(_channel_sum(grad))
-    return grads
+def _pass_backward(ctx: Any, saved: Tensors, wanted: tuple, grad: Tensor) -> Tensors:
+    first, second = saved
+    cells = overhang(ctx.rest) if ctx.op_name == "conv_transpose" else []
+    if not any(cells):
+        return gradients(ctx, wanted, grad, first, second)[:3]
+    if first is not None:
+        first = F.pad(first, [side for count in cells[::-1] for side in (0, count)])
+    of_first, *others = gradients(ctx, wanted, grad, first, second)[:3]
+    return of_first[tuple(map(slice, ctx.layouts[0]))] if wanted[0] else None, *others
 
 
-def _register_pass(op: dispatch.Op) -> None:
-    biased = op in (ops.conv, ops.conv_transpose)
+def _register_pass(name: str) -> None:
+    op, biased = getattr(ops, name), name in ("conv", "conv_transpose")
 
     def save(ctx: Any, output: Tensor, first: Tensor, second: Tensor, *rest: Any) -> None:
         needs = ctx.needs_input_grad
         ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
         ctx.save_for_forward(first, second)
-        ctx.rest, ctx.shape = rest[1:] if biased else rest, output.shape
-        ctx.absent = absent_layout(first, second, needs[1], needs[0])
+        ctx.shape = output.shape
+        _note_problem(ctx, name, first, second, rest[1:] if biased else rest)
 
     def tangent(ctx: Any, saved: Tensors, *tangents: Any) -> Tensor:
         result = _product_tangent(op, saved, tangents, (None, *ctx.rest) if biased else ctx.rest)
@@ -128,11 +79,11 @@ def _register_pass(op: dispatch.Op) -> None:
         shape = ctx.shape
         return _spread(_total(result, per_channel(tangents[2], len(shape))), shape, saved[0].dtype)
 
-    dispatch.register_derivatives(op, save, functools.partial(pass_gradients, op), tangent)
+    dispatch.register_derivatives(op, save, _pass_backward, tangent)
 
 
-for _op in _ROLES:
-    _register_pass(_op)
+for _name in ROLES:
+    _register_pass(_name)
 
 
 def _scaled(tensor: Tensor, scales: Tensor | None, number: float, axis: int = 1) -> Tensor:
@@ -162,7 +113,7 @@ def _keep_what_backward_needs(apply: Callable[..., Any], *args: Any) -> Any:
 
 def _save_fused(ctx: Any, outputs: Tensors, *args: Any) -> None:
     input, weight, bias, side, conv_scales, side_scales, *rest = args
-    *ctx.geometry, ctx.activation, ctx.slope, ctx.conv_scale, ctx.side_scale, _, ctx.kept = rest
+    *geometry, ctx.activation, ctx.slope, ctx.conv_scale, ctx.side_scale, _, ctx.kept = rest
     ctx.shape = outputs[0].shape
     activated = None
     if activations.needs_argument(ctx.activation, ctx.slope):
@@ -171,7 +122,7 @@ def _save_fused(ctx: Any, outputs: Tensors, *args: Any) -> None:
         activated = outputs[0]
     needs = ctx.needs_input_grad
     keeps_input, keeps_weight = needs[1] or needs[4], needs[0] or needs[4]
-    ctx.absent = absent_layout(input, weight, keeps_input, keeps_weight)
+    _note_problem(ctx, "conv", input, weight, geometry)
     ctx.save_for_backward(
         activated,
         input if keeps_input else None,
@@ -187,43 +138,26 @@ def _fused_backward(
     ctx: Any, saved: Tensors, wanted: Sequence[bool], grad: Any, kept_grad: Tensor | None
 ) -> Tensors:
     activated, input, weight, side, conv_scales, side_scales = saved
-    grads: list[Any] = [None] * 6
-    kept_grad = kept_grad if ctx.kept else None
-    unscaled = conv_scales is None and side_scales is None and ctx.conv_scale == 1
-    if unscaled and kept_grad is None and grad is not None and dispatch.is_one_call(grad):
-        through_side = wanted[3] and activated is not None
-        mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2] + 8 * through_side
-        rest = ops.geometry_text(*ctx.geometry), mask, ctx.absent, ctx.activation, ctx.slope
-        grads[:4] = ops.conv_backward(grad, input, weight, activated, *rest)
-        if wanted[3]:
-            grads[3] = _scaled(grads[3] if through_side else grad, None, ctx.side_scale)
-        return grads
-    if grad is not None and activated is not None:
-        with_bias = wanted[2] and kept_grad is None
-        grad, sums = call(ops.epilogue_grad, grad, activated, ctx.activation, ctx.slope, with_bias)
-        grads[2] = sums if with_bias else None
-    grad = _total(grad, kept_grad)
+    if ctx.kept and kept_grad is not None:
+        grad = _total(None if grad is None else _through_slope(ctx, grad, activated), kept_grad)
+        activated = None
     if grad is None or grad.shape[1] == 0:
         return ()
-    if wanted[2] and grads[2] is None:
-        grads[2] = _channel_sum(grad)
     # The scale moves onto the weight, which is small, and the unscaled convolution is never needed.
-    if wanted[0]:
-        operands = {_OUTPUT: grad, _WEIGHT: _scaled(weight, conv_scales, ctx.conv_scale, axis=0)}
-        grads[0] = _pass(_INPUT, operands, ctx.geometry, _layout_for(ctx, input))
-    wide = _accumulator(grad.dtype)
-    if wanted[1] or wanted[4]:
-        plain = _pass(
-            _WEIGHT, {_INPUT: input, _OUTPUT: grad}, ctx.geometry, _layout_for(ctx, weight)
-        )
-        if wanted[1]:
-            grads[1] = _scaled(plain, conv_scales, ctx.conv_scale, axis=0)
-        if wanted[4]:
-            grads[4] = (plain.to(wide) * weight).sum(list(range(conv_scales.dim(), grad.dim())))
+    scaled = _scaled(weight, conv_scales, ctx.conv_scale, axis=0) if wanted[0] else None
+    passes = wanted[0], wanted[1] or wanted[4], wanted[2]
+    of_input, plain, of_bias, of_argument = gradients(ctx, passes, grad, input, scaled, activated)
+    grad = grad if activated is None else of_argument
+    grads = [of_input, None, of_bias, None, None, None]
+    if wanted[1]:
+        grads[1] = _scaled(plain, conv_scales, ctx.conv_scale, axis=0)
+    if wanted[4]:
+        products = plain.to(_accumulator(grad.dtype)) * weight
+        grads[4] = products.sum(list(range(conv_scales.dim(), grad.dim())))
     if wanted[3]:
         grads[3] = _scaled(grad, side_scales, ctx.side_scale)
     if wanted[5] and side is not None:
-        grads[5] = (grad * side).sum(dtype=wide)
+        grads[5] = (grad * side).sum(dtype=_accumulator(grad.dtype))
     return grads
 
 
@@ -231,7 +165,7 @@ def _fused_tangent(ctx: Any, saved: Tensors, *tangents: Any) -> tuple[Tensor, Te
     activated, input, weight, _, side, conv_scales, side_scales = saved
     _refuse_int8(input)
     d_bias, d_side, d_conv_scales, d_side_scales = tangents[2:6]
-    plain = (None, *ctx.geometry)
+    plain = (None, *ctx.rest)
     terms = [input.new_zeros(())]
     d_conv = _product_tangent(ops.conv, (input, weight), tangents, plain)
     if d_conv is not None:
@@ -250,7 +184,7 @@ def _fused_tangent(ctx: Any, saved: Tensors, *tangents: Any) -> tuple[Tensor, Te
         return d_argument, d_kept
     if activated is None:  # a call cannot see tangents coming, so it kept no argument
         settings = "none", 0.0, ctx.conv_scale, ctx.side_scale, False, False
-        activated = ops.conv_bias_activation(*saved[1:], *ctx.geometry, *settings)[0]
+        activated = ops.conv_bias_activation(*saved[1:], *ctx.rest, *settings)[0]
     return ops.epilogue_grad(d_argument, activated, ctx.activation, ctx.slope, False)[0], d_kept
 
 

@@ -1,48 +1,45 @@
-"""A convolution's shortest way to its kernel, for plain CPU tensors when nothing is watching.
+"""A convolution's short ways to its kernel, for the calls that `route.py` lets take one.
 
 A tiny layer's time is all in Python frames and argument lists, so this has as few as it can.
 Whatever it passes over goes through `dispatch.call`, to the same kernels.
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dilconv._ops import dispatch
-from dilconv._ops.arguments import SIZE_LIMIT, per_axis
-from dilconv._ops.conv import derivatives, ops
+from dilconv._ops import bound, dispatch, route, stock
+from dilconv._ops.arguments import per_axis
+from dilconv._ops.conv import ops
+from dilconv._ops.conv.gradients import gradients, overhang
 from dilconv._ops.descriptor import parse_geometry
-
-_OPERANDS = Tensor, torch.nn.Parameter, type(None)
-_forward, _backward = ops.conv_forward._op, ops.conv_backward._op
+from dilconv._runtime.private import unwrap_if_dead
 
 
 class _Geometry(NamedTuple):
-    text: str
-    op: dispatch.Op
+    name: str  # the op's
     arguments: tuple  # the op's, after its tensors
+    handle: bound.Handle | None
 
 
 @functools.lru_cache(maxsize=1024)
-def from_arguments(*arguments: Any) -> _Geometry | None:
+def from_arguments(*arguments: Any) -> _Geometry:
     """From what `conv` or `conv_transpose` takes after its tensors."""
-    stride, padding, dilation, groups, _, *transposed = arguments
-    if transposed and any(extra >= s for extra, s in zip(transposed[0], stride, strict=True)):
-        return None  # conv_backward cannot crop
-    if max(map(abs, (*stride, *padding, *dilation, groups, *sum(transposed, ())))) >= SIZE_LIMIT:
-        return None  # it might not fit the text's 64 bits
-    op = ops.conv_transpose if transposed else ops.conv
-    return _Geometry(ops.geometry_text(*arguments), op, arguments)
+    name = "conv_transpose" if len(arguments) > 5 else "conv"
+    if name == "conv_transpose" and (min(arguments[0]) < 1 or any(overhang(arguments))):
+        return _Geometry(name, arguments, None)
+    return _Geometry(
+        name, arguments, bound.bind(bound.Step(getattr(ops, name), arguments, [0, 1, 2]))
+    )
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def from_attributes(
     ndims: int, stride: Any, padding: Any, dilation: Any, groups: Any, *output_padding: Any
-) -> _Geometry | None:
+) -> _Geometry:
     """From a layer's attributes."""
     extra = [per_axis("output_padding", cells, ndims) for cells in output_padding]
     return from_arguments(*parse_geometry(ndims, stride, padding, dilation, groups), *extra)
@@ -54,11 +51,11 @@ def from_attributes(
 _TINY, _SMALL = 1 << 18, 1 << 23
 
 
-def _wanted_gradients(ctx: Any, grad: Tensor, weight: Tensor | None) -> Sequence[bool]:
+def _wanted_gradients(ctx: Any, grad: Tensor) -> tuple[bool, ...]:
     needed = ctx.needs_input_grad
     if not needed[1] or torch.compiler.is_compiling():
         return dispatch.wanted_gradients(ctx)
-    pairs = grad.numel() * math.prod(ctx.absent[: grad.dim()] if weight is None else weight.shape)
+    pairs = grad.numel() * ctx.layouts[2].numel()
     if pairs <= _TINY:
         return needed
     if pairs > _SMALL * grad.shape[1]:
@@ -75,38 +72,41 @@ def _wanted_gradients(ctx: Any, grad: Tensor, weight: Tensor | None) -> Sequence
 class DilconvConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
+        output = bound.run(input, weight, bias, geometry.handle)
         keeps_weight, keeps_input, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if keeps_input else None, weight if keeps_weight else None)
-        ctx.geometry = geometry
-        ctx.absent = derivatives.absent_layout(input, weight, keeps_input, keeps_weight)
-        return _forward(input, weight, bias, geometry.text)
+        ctx.layouts = input.shape, input.stride(), weight.shape, weight.stride()
+        ctx.op_name, ctx.rest, _ = geometry
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        input, weight = saved = ctx.saved_tensors
-        text, op, ctx.rest = ctx.geometry
-        wanted = _wanted_gradients(ctx, grad, weight)
-        if dispatch.is_one_call(grad):
-            mask = wanted[0] + 2 * wanted[1] + 4 * wanted[2]
-            return _backward(grad, input, weight, None, text, mask, ctx.absent, "none", 0.0)
-        return (*derivatives.pass_gradients(op, ctx, saved, wanted, grad), None, None)[:4]
+        input, weight = ctx.saved_tensors
+        return gradients(ctx, _wanted_gradients(ctx, grad), grad, input, weight)
 
 
-_apply = dispatch.plain_apply(DilconvConv)
+_apply = bound.apply_of(DilconvConv)
 
 
 def convolve(
-    input: Any, weight: Any, bias: Any, parse: Callable[..., _Geometry | None], given: tuple
+    input: Any, weight: Any, bias: Any, parse: Callable[..., _Geometry], given: tuple
 ) -> Tensor | None:
-    """With the geometry `parse(*given)`. None if the call must take the general way."""
-    if not dispatch.is_plain(input) or type(weight) not in _OPERANDS or type(bias) not in _OPERANDS:
+    """With the geometry `parse(*given)`. None if the call must go through the op."""
+    way = route.of(input, True)
+    if way is route.OP:
         return None
     try:
-        geometry = parse(*given)
+        name, arguments, handle = geometry = parse(*given)
     except TypeError:  # a list has no hash
         return None
-    if geometry is None or weight is None or input.dim() != len(geometry.arguments[0]) + 2:
+    if input.dim() != len(arguments[0]) + 2:
+        return None
+    if way is route.STOCK and isinstance(weight, Tensor):
+        return stock.call(name, (input, weight, bias), arguments)
+    if handle is None or type(weight) not in route.PLAIN:
+        return None
+    if bias is not None and type(bias) not in route.PLAIN:
         return None
     if dispatch.wants_gradient((input, weight, bias)):
-        return _apply(torch._C._functorch.unwrap_if_dead(input), weight, bias, geometry)
-    return _forward(input, weight, bias, geometry.text)
+        return _apply(unwrap_if_dead(input), weight, bias, geometry)
+    return bound.run(input, weight, bias, handle)

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from dilconv._ops import dispatch
 from dilconv._ops.conv import vendor
-from dilconv._ops.layout import Sizes, dim_order
+from dilconv._ops.layout import Sizes
 
 
 def _flops(output: Tensor, weight_shape: Sizes) -> int:
@@ -55,62 +55,3 @@ conv_chain = _adopt("conv_chain", _of_chain, autocast=0)
 chain_weight_grad = _adopt("chain_weight_grad", _of_weight_grad, autocast=0)
 epilogue_grad = dispatch.adopt("epilogue_grad", vendor.epilogue_grad)
 moments = dispatch.adopt("moments", vendor.moments)
-
-
-def geometry_text(
-    stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, rule: str, extra: Sizes = ()
-) -> str:
-    """As the next two ops take it. See csrc/torch/eager_conv.h."""
-    return " ".join(map(str, (rule, groups, len(stride), *stride, *padding, *dilation, *extra)))
-
-
-def _parse_text(text: str) -> tuple[tuple, list[int]]:
-    """The geometry as the other ops take it, and the output padding."""
-    rule, *words = text.split()
-    groups, rank, *numbers = map(int, words)
-    stride, padding, dilation, extra = (
-        numbers[begin * rank : end * rank] for begin, end in ((0, 1), (1, 3), (3, 4), (4, 5))
-    )
-    return (stride, padding, dilation, groups, rule), extra
-
-
-def _fake_forward(input: Tensor, weight: Tensor, bias: Any, text: str) -> Tensor:
-    geometry, extra = _parse_text(text)
-    if extra:
-        return conv_transpose(input, weight, bias, *geometry, extra)
-    return conv(input, weight, bias, *geometry)
-
-
-def _fake_backward(grad: Tensor, input: Any, weight: Any, saved: Any, *rest: Any) -> tuple:
-    text, wanted, absent, activation, slope = rest
-    geometry, transposed = _parse_text(text)
-
-    def layout(operand: Tensor | None) -> tuple:
-        if operand is None:
-            return absent[: grad.dim()], absent[grad.dim() :]
-        return operand.shape, dim_order(operand)
-
-    results: list[Tensor | None] = [None, None]
-    argument_grad, sums = epilogue_grad(grad, saved, activation, slope, True)
-    grad = grad if saved is None else argument_grad
-    if wanted & 1 and transposed:
-        results[0] = conv(grad, weight, None, *geometry)
-    elif wanted & 1:
-        results[0] = conv_input_grad(grad, weight, *geometry, *layout(input))
-    if wanted & 2:
-        operands = (grad, input) if transposed else (input, grad)
-        results[1] = conv_weight_grad(*operands, *geometry, *layout(weight))
-    return *results, sums if wanted & 4 else None, grad if wanted & 8 else None
-
-
-conv_forward = dispatch.adopt_composite("conv_forward", _fake_forward)
-conv_backward = dispatch.adopt_composite("conv_backward", _fake_backward)
-
-
-@register_flop_formula(conv_backward.overloadpacket, get_raw=True)
-def _backward_flops(grad: Tensor, input: Any, weight: Any, *rest: Any, out_val: Any) -> int:
-    input_grad, weight_grad = out_val[:2]
-    _, transposed = _parse_text(rest[1])
-    output = grad if not transposed else input_grad if input is None else input
-    kernel = weight_grad if weight is None else weight
-    return sum(_flops(output, kernel.shape) for g in (input_grad, weight_grad) if g is not None)

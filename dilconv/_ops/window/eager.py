@@ -1,4 +1,4 @@
-"""A pool's shortest way to its kernel, as `conv/eager.py` is a convolution's."""
+"""A pool's short ways to its kernel, as `conv/eager.py` has a convolution's."""
 
 import functools
 from collections.abc import Callable
@@ -7,85 +7,89 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dilconv._ops import dispatch
-from dilconv._ops.arguments import SIZE_LIMIT, integer
+from dilconv._ops import bound, dispatch, route, stock
+from dilconv._ops.arguments import integer
+from dilconv._ops.bound import RESULT, Step
 from dilconv._ops.layout import format_of
 from dilconv._ops.window import ops
 from dilconv._ops.window.geometry import pool_axes, pool_window, window_arguments
-
-_call = ops.window_call._op
+from dilconv._runtime.private import unwrap_if_dead
 
 
 class _Pool(NamedTuple):
-    is_average: bool
+    name: str  # the op's
     arguments: tuple  # the op's, after its tensor
-    text: str
-    training_text: str  # a maximum's gradient needs the indices
+    handle: bound.Handle | None
 
 
 @functools.lru_cache(maxsize=1024)
-def from_arguments(is_average: bool, *arguments: Any) -> _Pool | None:
-    """From what `avg_pool` or `max_pool` takes after its tensor."""
-    numbers = *sum(arguments[:4], ()), arguments[-1] or 0
-    if max(map(abs, numbers)) >= SIZE_LIMIT:
-        return None  # it might not fit the text's 64 bits
-    pair = [ops.avg_pool] * 2 if is_average else [ops.max_pool, ops.max_pool_with_indices]
-    return _Pool(is_average, arguments, *(ops.call_text(op, *arguments) for op in pair))
+def from_arguments(name: str, *arguments: Any) -> _Pool:
+    """From what the op of this name takes after its tensor."""
+    writes = (RESULT, RESULT + 1) if name == "max_pool_with_indices" else (RESULT,)
+    return _Pool(name, arguments, bound.bind(Step(getattr(ops, name), arguments, [0], writes)))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def from_attributes(ndims: int, *attributes: Any) -> _Pool | None:
+def from_attributes(name: str, ndims: int, *attributes: Any) -> _Pool:
     """From a layer's window and `ceil_mode`, and an average's way of counting."""
     window, (ceil_mode, *counting) = pool_window(ndims, *attributes[:4]), attributes[4:]
     if not counting:
-        return from_arguments(False, *window, bool(ceil_mode))
+        return from_arguments(name, *window, bool(ceil_mode))
     divisor = None if counting[1] is None else integer("divisor_override", counting[1])
-    return from_arguments(True, *window, bool(ceil_mode), bool(counting[0]), divisor)
+    return from_arguments(name, *window, bool(ceil_mode), bool(counting[0]), divisor)
 
 
 @functools.lru_cache(maxsize=1024)
-def _gradient_call(pool: _Pool, size: tuple, channels_last: bool) -> tuple[dispatch.Op, tuple, str]:
-    """The op, its arguments after its tensors, and both as text."""
-    if pool.is_average:
-        op, arguments = ops.avg_pool_backward, (size, channels_last, *pool.arguments)
+def _gradient(pool: _Pool, size: tuple, channels_last: bool) -> tuple[Step, bound.Handle | None]:
+    if pool.name == "avg_pool":
+        step = Step(ops.avg_pool_backward, (size, channels_last, *pool.arguments), [0])
     else:
         window = window_arguments(pool_axes(size, *pool.arguments))
-        op, arguments = ops.window_scatter, (size, *window)
-    return op, arguments, ops.call_text(op, *arguments)
+        step = Step(ops.window_scatter, (size, *window), [0, 1])
+    return step, bound.bind(step)
 
 
 class DilconvPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, pool: _Pool) -> Tensor:
-        output, indices = _call(input, None, pool.training_text)
-        if indices is not None:
+        channels_last = False
+        if pool.name == "avg_pool":
+            output = bound.run(input, None, None, pool.handle)
+            channels_last = format_of(input) is not torch.contiguous_format
+        else:  # a maximum's gradient needs the indices
+            handle = from_arguments("max_pool_with_indices", *pool.arguments).handle
+            output, indices, _, _ = bound.run_tuple(input, None, None, None, handle)
             ctx.save_for_backward(indices)
-        channels_last = pool.is_average and format_of(input) is not torch.contiguous_format
-        ctx.gradient_call = _gradient_call(pool, input.shape[2:], channels_last)
+        ctx.step, ctx.handle = _gradient(pool, input.shape[2:], channels_last)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        op, arguments, text = ctx.gradient_call
         saved = ctx.saved_tensors
-        if dispatch.is_one_call(grad):
-            return _call(grad, saved[0] if saved else None, text)
-        return dispatch.call(op, grad, *saved, *arguments), None
+        if route.binds_gradients(grad):
+            return bound.run(grad, saved[0] if saved else None, None, ctx.handle), None
+        return dispatch.call(ctx.step.op, grad, *saved, *ctx.step.arguments), None
 
 
-_apply = dispatch.plain_apply(DilconvPool)
+_apply = bound.apply_of(DilconvPool)
 
 
-def pool(input: Any, parse: Callable[..., _Pool | None], given: tuple) -> Tensor | None:
-    """With the window `parse(*given)`. None if the call must take the general way."""
-    if not dispatch.is_plain(input):
+def pool(input: Any, parse: Callable[..., _Pool], given: tuple) -> Any:
+    """With the window `parse(*given)`. None if the call must go through the op."""
+    way = route.of(input, False)
+    if way is route.OP:
         return None
     try:
-        parsed = parse(*given)
+        name, arguments, handle = parsed = parse(*given)
     except TypeError:  # a list has no hash
         return None
-    if parsed is None or input.dim() != len(parsed.arguments[0]) + 2 or input.numel() == 0:
+    leading_axes = input.dim() - len(arguments[0])
+    if leading_axes not in (1, 2) or input.numel() == 0:
+        return None
+    if way is route.STOCK:
+        return stock.call(name, (input,), arguments)
+    if handle is None or leading_axes == 1 or name == "max_pool_with_indices":
         return None
     if input.requires_grad and torch.is_grad_enabled():
-        return _apply(torch._C._functorch.unwrap_if_dead(input), parsed)
-    return _call(input, None, parsed.text)[0]
+        return _apply(unwrap_if_dead(input), parsed)
+    return bound.run(input, None, None, handle)

@@ -1,6 +1,5 @@
 """The window and pool ops, with their vmap rules. Their schemas are in csrc/torch/op.cpp."""
 
-import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,22 +51,3 @@ def _vmap_scatter(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, i
 
 
 dispatch.register_vmap(window_scatter, _vmap_scatter)
-
-
-def call_text(op: dispatch.Op, *arguments: Any) -> str:
-    """An op and its arguments after its tensors, for `window_call`: csrc/torch/eager_window.h."""
-    words = (
-        "".join(f"{item}," for item in each) if isinstance(each, Sequence) else str(each)
-        for each in arguments
-    )
-    return " ".join((op._opname, *words))
-
-
-def _fake_call(first: Tensor, second: Tensor | None, text: str) -> tuple:
-    name, *words = text.split()
-    tensors = (first,) if second is None else (first, second)
-    results = getattr(torch.ops.dilconv, name)(*tensors, *map(ast.literal_eval, words))
-    return (results, None) if isinstance(results, Tensor) else results
-
-
-window_call = dispatch.adopt_composite("window_call", _fake_call)

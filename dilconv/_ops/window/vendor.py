@@ -49,7 +49,7 @@ def reduce_window_with_indices(
 
 
 def _on_stock(pool: Callable[..., Any], input: Tensor, *args: Any) -> Any:
-    return pool(len(args[0]), input, *args) if input.is_floating_point() else None
+    return pool(input, *map(tuple, args[:4]), *args[4:]) if input.is_floating_point() else None
 
 
 def _lowest(input: Tensor) -> Tensor:
@@ -58,14 +58,14 @@ def _lowest(input: Tensor) -> Tensor:
 
 
 def max_pool(input: Tensor, *pool: Any) -> Tensor:
-    result = _on_stock(stock.max_pool, input, *pool, False)
+    result = _on_stock(stock.max_pool, input, *pool)
     if result is not None:
         return result
     return _reduce(input, _lowest(input), "max", pool_axes(input.shape, *pool))
 
 
 def max_pool_with_indices(input: Tensor, *pool: Any) -> Element:
-    result = _on_stock(stock.max_pool, input, *pool, True)
+    result = _on_stock(stock.max_pool_with_indices, input, *pool)
     return result or _locate(input, _lowest(input), "max", pool_axes(input.shape, *pool))
 
 
