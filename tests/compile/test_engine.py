@@ -211,9 +211,9 @@ def test_cells_that_a_crop_discards_are_not_computed(route, finish):
     )
     assert_same(fast(x), model(x))
     assert [row.problem.split()[3] for row in dilconv.explain(fast, x)] == [
-        "241",
-        "120",
-        "118",
+        "i241",
+        "i120",
+        "i118",
     ]
 
 
