@@ -34,8 +34,11 @@ def _refuse_gradients(*_: object) -> None:
     )
 
 
-def _skip_bounded_deques() -> None:
-    """Before torch 2.14 Dynamo lets them grow, so a function that uses one has to run as Python."""
+def _correct_the_tracers(example_inputs: Sequence[Any]) -> None:
+    # After an export, fake tensors remember a channels-last conv3d as contiguous.
+    if any(isinstance(input, Tensor) and input.dim() == 5 for input in example_inputs):
+        private.FakeTensorMode.cache_clear()
+    # Before torch 2.14 Dynamo lets a bounded deque grow, so its user has to run as Python.
     for value in private.traced_objects() if torch.__version__ < "2.14" else ():
         if isinstance(value, collections.deque) and value.maxlen is not None:
             raise private.SkipFrame("it uses a deque with a maxlen")
@@ -71,7 +74,7 @@ def _finished(compiled: Callable[..., Any], module: fx.GraphModule, examples: Se
 
 def for_fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """It never generates code. A graph that needs gradients runs on the converted layers."""
-    _skip_bounded_deques()
+    _correct_the_tracers(example_inputs)
     if _needs_gradients(module):
         return module.forward
     stored = weights.find_stored(module, example_inputs)
@@ -96,7 +99,7 @@ def backend(
     trains = _needs_gradients(module)
     if freeze and trains:
         return _refuse_gradients
-    _skip_bounded_deques()
+    _correct_the_tracers(example_inputs)
     stored = weights.find_stored(module, example_inputs) if freeze else {}
     is_ours = freeze or any(
         _KERNEL_WORDS.search(str(node.target))

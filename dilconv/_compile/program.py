@@ -36,6 +36,11 @@ def _traced(program: ExportedProgram, runner: passes.Runner) -> ExportedProgram:
         if op in defaults and op not in spellings.WHOLE
         if runner == "engine" or op.overloadpacket.__name__ in _COMPOSITES
     }
+    # Export traces as if oneDNN were off, and so takes a channels-last volume for contiguous.
+    as_eager = torch.backends.mkldnn.flags(torch.backends.mkldnn.enabled, allow_tf32=None)
+    for op in (aten.conv3d.default, aten.conv_transpose3d.input):
+        table[op] = as_eager(table[op])
+    private.FakeTensorMode.cache_clear()
     program = program.run_decompositions(table | spellings.COMPOSITES | spellings.DECOMPOSITIONS)
     for part in program.graph_module.modules():
         if isinstance(part, fx.GraphModule):  # the branches and bodies of control flow too

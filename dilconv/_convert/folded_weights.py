@@ -24,21 +24,23 @@ class _LayerTracer(fx.Tracer):
         return isinstance(module, _ConvNd) or super().is_leaf_module(module, name)
 
 
-def _chains(model: nn.Module) -> dict[str, tuple[str, str | None]]:
+def _layer_calls(model: nn.Module) -> list[fx.Node]:
+    """Empty if it does not trace. A model may raise anything when it is given proxies."""
+    with contextlib.suppress(Exception):
+        nodes = _LayerTracer().trace(independent_copy(model)).nodes
+        return [node for node in nodes if node.op in ("call_module", "get_attr")]
+    return []
+
+
+def _chains(model: nn.Module, calls: list[Any]) -> dict[str, tuple[str, str | None]]:
     """By node, the paths of a convolution and, where a trace shows one, of the norm after it."""
     layers = dict(model.named_modules(remove_duplicate=False))
     convs = [path for path, layer in layers.items() if path and isinstance(layer, _ConvNd)]
-    found: dict[str, tuple[str, str | None]] = {
-        fx.Graph().call_module(p).name: (p, None) for p in convs
-    }
-    with contextlib.suppress(Exception):  # a model may raise anything when it is given proxies
-        for node in _LayerTracer().trace(independent_copy(model)).find_nodes(op="call_module"):
+    found: dict[str, Any] = {fx.Graph().call_module(path).name: (path, None) for path in convs}
+    for node in calls:
+        if node.target in convs:
             reader = _next_layer(node, layers)
-            if node.target in convs:
-                found[node.name] = (
-                    node.target,
-                    reader if isinstance(layers.get(reader), _BatchNorm) else None,
-                )
+            found[node.name] = node.target, reader if isinstance(layers.get(reader), _BatchNorm) else None
     return found
 
 
@@ -78,7 +80,8 @@ def _unfolded(model: Any, path: str, norm: str | None, weight: Tensor, bias: Any
 
 def _unfold(model: nn.Module, given: State, errors: list[str]) -> None:
     unfolded: State = {}
-    for node, (path, norm) in _chains(model).items():
+    calls = _layer_calls(model)
+    for node, (path, norm) in _chains(model, calls).items():
         folded = _take(given, f"{node}_fused.")
         inner = "conv." if "conv.weight" in folded else ""
         if f"{inner}weight" not in folded:
@@ -104,8 +107,10 @@ def _unfold(model: nn.Module, given: State, errors: list[str]) -> None:
         with contextlib.suppress(AttributeError):
             getattr(model.get_submodule(owner), name).copy_(given[key])
             del given[key]
-    layers = {key.rpartition(".")[0] for key in given}
-    given |= {key: value for key, value in own.items() if key.rpartition(".")[0] not in layers}
+    used = tuple(f"{node.target}." for node in calls)
+    for key, value in own.items() if calls else ():
+        if not f"{key}.".startswith(used):
+            given.setdefault(key, value)
 
 
 @torch.no_grad()

@@ -64,7 +64,11 @@ class Captured:
             return _enter(self._module, self._own, args, kwargs)
         self._compiled = self._compiled or self._compile()
         with private.dynamo_config.patch(_DYNAMO_SETTINGS):
-            return self._compiled(self._module, self._own, args, kwargs)
+            try:
+                return self._compiled(self._module, self._own, args, kwargs)
+            except Exception:  # the call's own fault, for which later ones should not pay
+                private.try_again(inspect.unwrap(self._compiled).__code__)
+                raise
 
 
 private.hide_from_dynamo(Captured.__call__)

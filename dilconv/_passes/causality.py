@@ -62,6 +62,19 @@ def _added_cells(node: Any, rank: int) -> list[int]:
             for i, count in enumerate(given.get("pad", given.get("padding"))[: 2 * rank]):
                 cells[2 * (rank - 1 - i // 2) + i % 2] += max(nodes.example(nodes.value(count)), 0)
             node = given["self"]
+        elif name == "_unsafe_index" and "_pad" in str(node.meta.get("original_aten")):
+            source = given["self"]  # Inductor's spelling, by positions that start before 0
+            for axis, index in enumerate(given["indices"][2:]):
+                while index and nodes.name(index) != "iota":
+                    index = next(
+                        n for n in index.all_input_nodes if torch.is_tensor(nodes.value(n))
+                    )
+                if index:
+                    lo = -nodes.example(nodes.value(index.kwargs["start"]))
+                    grown = nodes.value(node).shape[axis + 2] - nodes.value(source).shape[axis + 2]
+                    cells[2 * axis] += lo
+                    cells[2 * axis + 1] += nodes.example(grown) - lo
+            node = source
         elif name == "cat" and (axis := given["dim"] % (rank + 2)) >= 2:
             # State comes in front of the signal, and circular padding surrounds it.
             parts = [part for part in given["tensors"] if nodes.value(part).dim() == rank + 2]

@@ -52,6 +52,7 @@ NAMES = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "without_autocast": "torch._C:_DisableAutocast",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     # Streams.
     "below_views": "torch._C:_AutoDispatchBelowADInplaceOrView",
@@ -101,6 +102,13 @@ def is_held_by_module(placeholder: Any) -> bool:
     while source is not None and not isinstance(source, __getattr__("module_source")):
         source = getattr(source, "base", None)
     return source is not None
+
+
+def try_again(code: Any) -> None:
+    """Has Dynamo compile a function that it gave up on."""
+    frames = pkgutil.resolve_name("torch._C._dynamo.eval_frame")
+    usual = frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(usual, usual))
 
 
 def traced_objects() -> list[Any]:

@@ -120,7 +120,7 @@ def test_one_program_serves_every_size(functions):
     program = torch.export.export(
         model, (torch.randn(2, 12, 7, 19),), dynamic_shapes=(({0: free, 3: free},),)
     )
-    words, constants = lower_program(program)
+    words, constants = lower_program(program, ["x"])
     x = torch.randn(3, 12, 7, 150)
     expected = torch.utils._pytree.tree_leaves(model(x))
     torch.testing.assert_close(Region(words).bind(constants).run(x), expected, rtol=2e-5, atol=2e-5)
@@ -179,7 +179,7 @@ def test_linear_layers_take_what_follows_them():
     model = Model(forward, conv=nn.Conv2d(16, 16, 3, padding=1), gain=torch.rand(16), **parts)
     fused, x = dilconv.fuse(model), torch.randn(2, 16, 9, 9)
     assert_same(fused(x), model(x))
-    assert fused_calls(fused, x) == ["forward", "layer_norm", "forward", "forward"]
+    assert fused_calls(fused, x) == ["forward", "layer norm", "forward", "forward"]
 
 
 def test_parts_are_written_straight_into_a_concatenation():
@@ -235,7 +235,7 @@ def test_a_chain_holds_two_activations_and_few_plans():
     program = torch.export.export(
         model, (torch.ones(1, 16, 9),), dynamic_shapes=({2: torch.export.Dim.AUTO},)
     )
-    words, constants = lower_program(program)
+    words, constants = lower_program(program, ["x"])
     bound = Region(words).bind(constants)
     for length in range(64, 64 * 41, 64):
         schedule = bound.model.schedule([(0, (1, 16, length), (16 * length, length, 1))])

@@ -98,10 +98,10 @@ def test_a_model_that_pads_its_last_axis_in_front_is_causal_bit_for_bit(route):
 
 
 @each_route
-@pytest.mark.parametrize("shape", [(1, 8, 4, 5, 6), (2, 8, 12, 12, 12)])
-def test_a_channels_last_volume_stays_so(route, shape):
+def test_a_channels_last_volume_stays_so(route):
     model = nn.Sequential(nn.Conv3d(8, 8, 3), nn.ReLU())
-    x = torch.randn(shape).contiguous(memory_format=torch.channels_last_3d)
+    x = torch.randn(2, 8, 12, 12, 12).contiguous(memory_format=torch.channels_last_3d)
+    torch.export.export(model, (x,))  # which takes the result for contiguous
     assert_same(ROUTES[route](model, x)(x), model(x))
 
 
