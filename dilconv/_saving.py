@@ -65,7 +65,9 @@ def _program_file(program: ExportedProgram) -> bytes:
     text = json.dumps([args, kwargs, result]).encode()
     blocks = [text, words, struct.pack(f"<{len(shapes)}q", *shapes)]
     places = [(constant.data_ptr(), constant.nbytes) for constant in constants]
-    return native.write_file(native.Contents.model, blocks, places)
+    data = native.write_file(native.Contents.model, blocks, places)
+    native.read_file(data)  # what could not be opened is refused now
+    return data
 
 
 def save(program: ExportedProgram | Stream, path: files.Place) -> None:
@@ -77,12 +79,13 @@ def save(program: ExportedProgram | Stream, path: files.Place) -> None:
     files.is_path(path, "write")
     if isinstance(program, ExportedProgram):
         data = _program_file(program)
+    elif isinstance(program, Stream):
+        data = native.write_file(native.Contents.stream, [b"", program._words()], [])
     else:
         raise TypeError(
             "save takes torch.export.export(model, examples) or dilconv.stream(model, example), "
             f"got {type(program).__name__}"
         )
-    native.read_file(data)  # what could not be opened is refused now
     files.write(path, data)
 
 
@@ -113,7 +116,9 @@ def load(path: files.Place) -> Any:
     It runs no code from the file, and raises ValueError if that is truncated, damaged or newer.
     """
     data = files.read(path)
-    _, extents, counts, layouts, layers = native.read_file(data)
+    contents, extents, counts, layouts, layers = native.read_file(data)
     text, words, *rest = (memoryview(data)[start:end] for start, end in extents)
+    if contents == native.Contents.stream:
+        return Stream._from_words(bytes(words))
     constants = [_constant(x, *layout) for x, layout in zip(rest[1:], layouts, strict=True)]
     return SavedModel(_nestings(text, *counts), Region(bytes(words), layers).bind(constants))

@@ -78,6 +78,7 @@ int with_context(dilconv_context* context, const Body& body) {
 
 dilconv_model* open_bytes(Memory memory, engine::Bytes bytes) {
   const engine::File file = engine::File::read(bytes);
+  if (file.contents == engine::Contents::stream) return new dilconv_model{open_stream(file)};
   return new dilconv_model{open_model(file, std::move(memory))};
 }
 

@@ -64,5 +64,6 @@ class Opened {
 
 // `file` lies in `memory`.
 std::unique_ptr<const Opened> open_model(const engine::File& file, Memory memory);
+std::unique_ptr<const Opened> open_stream(const engine::File& file);
 
 }  // namespace dilconv::library
