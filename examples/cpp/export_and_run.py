@@ -1,4 +1,4 @@
-"""Saves a model as a trace and as an AOTInductor package, and runs both from C++.
+"""Runs an AOTInductor package from C++, for a host that has libtorch. examples/c needs none.
 
 python examples/cpp/export_and_run.py FOLDER
 """
@@ -28,7 +28,7 @@ def build_program(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="where the program and the models go")
+    parser.add_argument("folder", type=Path, help="where the program and the package go")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -45,14 +45,11 @@ def main() -> None:
         expected = model(input)
         fused = dilconv.fuse(torch.export.export(model, (input,)))
         torch._inductor.aoti_compile_and_package(fused, package_path=str(folder / "package.pt2"))
-        torch.jit.trace(dilconv.convert(model), input).save(str(folder / "trace.pt"))
 
-    program = build_program(folder)
-    for name in ("trace.pt", "package.pt2"):
-        files = [folder / each for each in (name, "input.pt", "output.pt")]
-        subprocess.run([program, *files, *dilconv.library_paths()], check=True)
-        error = (torch.load(files[-1]) - expected).abs().max()
-        print(f"{name}: the largest difference from PyTorch is {error:.1e}")
+    files = [folder / name for name in ("package.pt2", "input.pt", "output.pt")]
+    subprocess.run([build_program(folder), *files, *dilconv.library_paths()], check=True)
+    error = (torch.load(files[-1]) - expected).abs().max()
+    print(f"package.pt2: the largest difference from PyTorch is {error:.1e}")
 
 
 if __name__ == "__main__":

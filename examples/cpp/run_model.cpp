@@ -2,11 +2,10 @@
 //
 //   run_model MODEL INPUT OUTPUT LIBRARY...
 //
-// MODEL is a saved trace (.pt) or an AOTInductor package (.pt2). INPUT and OUTPUT each hold one
+// MODEL is an AOTInductor package (.pt2). INPUT and OUTPUT each hold one
 // tensor, as torch.save writes it. The libraries are those of dilconv.library_paths(), in order.
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
-#include <torch/csrc/jit/serialization/import.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include <fstream>
@@ -29,9 +28,7 @@ void write_tensor(const at::Tensor& tensor, const std::string& path) {
 
 at::Tensor run(const std::string& model, const at::Tensor& input) {
   const c10::InferenceMode no_gradients;
-  if (model.ends_with(".pt2"))
-    return torch::inductor::AOTIModelPackageLoader(model).run({input})[0];
-  return torch::jit::load(model).forward({input}).toTensor();
+  return torch::inductor::AOTIModelPackageLoader(model).run({input})[0];
 }
 
 }  // namespace

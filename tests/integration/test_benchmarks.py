@@ -16,7 +16,7 @@ from dilconv._cli.timing import race
 
 # These start a process per measurement, or a compiler.
 SLOW_SUITES = ("memory", "models", "model-training", "avx2", "huge-pages", "import")
-SLOW_SUITES += ("cores", "gpu", "instructions", "occupancy", "volume")
+SLOW_SUITES += ("cores", "gpu", "instructions", "occupancy", "volume", "c-models")
 
 
 def test_race_interleaves_and_stops_at_the_budget_after_three_samples():

@@ -3,6 +3,7 @@
 #
 #   make cpu        the CPU kernels, under AddressSanitizer and UBSan
 #   make threads    the convolutions on up to 64 threads, under those and under ThreadSanitizer
+#   make fuzz       damaged files through the C library, under the sanitizers: ARGS="SEED CASES"
 #   make arm        the same for aarch64, under qemu-user
 #   make emulated   the CUDA kernels on the host emulator, under the sanitizers
 #   make gpu        the CUDA kernels on a GPU
@@ -53,12 +54,12 @@ PLAIN := $(call objects,plain,$(SUPPORT) harness_host)
 CPU := $(call objects,cpu,$(TESTED) configurations) $(PLAIN)
 EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(RUNTIME)
 
-.PHONY: check cpu threads arm emulated gpu faults python-library compile clean
+.PHONY: check cpu threads fuzz arm emulated gpu faults python-library compile clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
 check: ARM_ARGS = $(ARM_CASES)
-check: emulated cpu threads arm compile faults
+check: emulated cpu threads fuzz arm compile faults
 cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%) $(call objects,arm,$(call of_targets,neon,$(CPU_SOURCES)))
 emulated: $(CUDA_TESTS:%=emulated-%)
@@ -150,6 +151,15 @@ $(BUILD)/raced/every_thread: $(call objects,raced,$(RACED)) $(BUILD)/cpu/conv_te
 $(BUILD)/raced/%.o: %.cpp
 	@mkdir -p $(@D)
 	$(CXX) $(HOST) -g1 -fsanitize=thread $(if $(filter %/generic,$*),-O1,-Og) -c $< -o $@
+
+# The C library, on the kernels that `make cpu` compiles.
+ENGINE_SOURCES := $(shell cd $(CSRC) && find core engine library -name '*.cpp')
+vpath fuzz.cpp ../runtime
+fuzz: $(BUILD)/cpu/fuzz_files
+	$< $(or $(ARGS),0 3000) $(sort $(wildcard ../runtime/format*/*.dilconv))
+$(BUILD)/cpu/fuzz_files: $(call objects,cpu,$(CPU_SOURCES) $(ENGINE_SOURCES) fuzz)
+	$(CXX) $(SANITIZE) -pthread $^ -o $@
+$(call objects,cpu,$(ENGINE_SOURCES) fuzz): CHECKED = $(SANITIZE) -O0 -D_GLIBCXX_ASSERTIONS
 
 define cuda_rules
 $(BUILD)/emulated/%.o: %.$1
