@@ -16,13 +16,14 @@ std::vector<Op> make_ops() {
       "int[] stride, int[] padding, int[] dilation, int groups, str padding_rule";
   const std::string prologue =
       "Tensor? input_centre=None, Tensor? input_slopes=None, Tensor? input_gains=None";
+  // AOTInductor passes an empty list as None, so one that may be empty is optional.
   const std::string chain =
       "(Tensor input, Tensor weight, Tensor? bias, Tensor? side_input, Tensor? conv_scale, "
       "Tensor? input_scale, Tensor? input_shift, int[] stride, SymInt[] padding, int[] dilation, "
       "int groups, str padding_rule, bool transposed, int[] output_padding, str input_activation, "
       "float input_slope, str activation, float negative_slope, bool side_after_activation, "
       "int[] dim_order, int frozen, " +
-      prologue + ", int[] causal=[], int packing_bytes=0, Tensor? slope=None";
+      prologue + ", int[]? causal=None, int packing_bytes=0, Tensor? slope=None";
   // A window describes a tensor's last axes; any before them are a batch. An index counts through
   // the described axes in row-major order, and is -1 where no element won.
   const std::string window =
@@ -64,7 +65,7 @@ std::vector<Op> make_ops() {
       {"conv_chain.out" + chain + ", *, Tensor(a!) out) -> Tensor(a!)", describe_conv_chain},
       // The weight gradient of such a convolution.
       {"chain_weight_grad(Tensor input, Tensor grad_output, " + geometry +
-           ", SymInt[] weight_size, int[] dim_order, int[] causal, str input_activation, "
+           ", SymInt[] weight_size, int[] dim_order, int[]? causal, str input_activation, "
            "float input_slope, Tensor? input_scale=None, Tensor? input_shift=None, " +
            prologue + ") -> Tensor",
        describe_conv_weight_grad},

@@ -25,11 +25,14 @@ class Step(NamedTuple):
     writes: Sequence[int | None] = (RESULT,)  # None drops a result
 
 
-class Handle(int):
-    """Stands for its steps for as long as this object lives."""
+class Handle:
+    """Its number stands for its steps for as long as it lives."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
     def __del__(self, unbind: Callable[[int], None] = native.unbind) -> None:
-        unbind(self)
+        unbind(self.number)
 
 
 def bind(*steps: Step) -> Handle | None:

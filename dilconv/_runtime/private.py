@@ -21,7 +21,6 @@ NAMES = {
     "excluding_keys": "torch._C:_ExcludeDispatchKeyGuard",
     "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
-    "is_jit_tracing": "torch._C:_is_tracing",
     "is_profiling": "torch.autograd:_profiler_enabled",
     "set_forward_grad_enabled": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "single_level_functions": "torch._functorch.utils:enable_single_level_autograd_function",

@@ -213,7 +213,7 @@ def test_a_layer_has_every_order_of_gradient(layer, frozen):
 def test_a_handle_lasts_as_long_as_its_object():
     step = bound.Step(torch.ops.dilconv.max_pool.default, ([2], [2], [0], [1], False), [0])
     handle, input = bound.bind(step), torch.arange(4.0).view(1, 1, 4)
-    number = int(handle)
+    number = handle.number
     assert bound.run(input, None, None, number).tolist() == [[[1, 3]]]
     del handle
     for stale in (number, -1, 1 << 60):

@@ -71,8 +71,8 @@ def _wanted_gradients(ctx: Any, grad: Tensor) -> tuple[bool, ...]:
 
 class DilconvConv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
-        output = bound.run(input, weight, bias, geometry.handle)
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, geometry: Any) -> Tensor:
+        output = bound.run(input, weight, bias, geometry.handle.number)
         keeps_weight, keeps_input, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if keeps_input else None, weight if keeps_weight else None)
         ctx.layouts = input.shape, input.stride(), weight.shape, weight.stride()
@@ -109,4 +109,4 @@ def convolve(
         return None
     if dispatch.wants_gradient((input, weight, bias)):
         return _apply(unwrap_if_dead(input), weight, bias, geometry)
-    return bound.run(input, weight, bias, handle)
+    return bound.run(input, weight, bias, handle.number)

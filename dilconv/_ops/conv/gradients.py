@@ -56,7 +56,7 @@ def _steps(name: str, rest: tuple, layouts: tuple, wanted: tuple, epilogue: Any)
 
 
 @functools.lru_cache(maxsize=1024)
-def _handle(*problem: Any) -> bound.Handle | None:
+def _handle(*problem: Any) -> Any:
     return bound.bind(*_steps(*problem))
 
 
@@ -72,7 +72,7 @@ def gradients(
     epilogue = None if activated is None else (ctx.activation, ctx.slope)
     if route.binds_gradients(grad):
         handle = _handle(ctx.op_name, ctx.rest, ctx.layouts, wanted, epilogue)
-        return bound.run_tuple(grad, first, second, activated, handle)
+        return bound.run_tuple(grad, first, second, activated, handle.number)
     # An output without channels has none to match the bias's.
     wanted = wanted[0], wanted[1], wanted[2] and bool(grad.shape[1] != 0)
     steps = _steps(ctx.op_name, ctx.rest, ctx.layouts, wanted, epilogue)

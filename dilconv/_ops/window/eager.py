@@ -19,7 +19,7 @@ from dilconv._runtime.private import unwrap_if_dead
 class _Pool(NamedTuple):
     name: str  # the op's
     arguments: tuple  # the op's, after its tensor
-    handle: bound.Handle | None
+    handle: Any  # None where `bound.bind` gives none
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,11 +54,11 @@ class DilconvPool(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, pool: _Pool) -> Tensor:
         channels_last = False
         if pool.name == "avg_pool":
-            output = bound.run(input, None, None, pool.handle)
+            output = bound.run(input, None, None, pool.handle.number)
             channels_last = format_of(input) is not torch.contiguous_format
         else:  # a maximum's gradient needs the indices
             handle = from_arguments("max_pool_with_indices", *pool.arguments).handle
-            output, indices, _, _ = bound.run_tuple(input, None, None, None, handle)
+            output, indices, _, _ = bound.run_tuple(input, None, None, None, handle.number)
             ctx.save_for_backward(indices)
         ctx.step, ctx.handle = _gradient(pool, input.shape[2:], channels_last)
         return output
@@ -67,7 +67,7 @@ class DilconvPool(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         saved = ctx.saved_tensors
         if route.binds_gradients(grad):
-            return bound.run(grad, saved[0] if saved else None, None, ctx.handle), None
+            return bound.run(grad, saved[0] if saved else None, None, ctx.handle.number), None
         return dispatch.call(ctx.step.op, grad, *saved, *ctx.step.arguments), None
 
 
@@ -92,4 +92,4 @@ def pool(input: Any, parse: Callable[..., _Pool], given: tuple) -> Any:
         return None
     if input.requires_grad and torch.is_grad_enabled():
         return _apply(unwrap_if_dead(input), parsed)
-    return bound.run(input, None, None, handle)
+    return bound.run(input, None, None, handle.number)
