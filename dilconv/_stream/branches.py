@@ -321,5 +321,5 @@ def other_ways(
                 if found[0] < best.get((key, not outcome), (math.inf,))[0]:
                     best[key, not outcome] = found
             distances = distances.masked_fill(parts, math.inf)  # later guards are not reached
-    seen |= best.keys()
+    seen.update(best)
     return {found: place for _, found, place in best.values()}
