@@ -5,6 +5,7 @@ the CPU runs on the engine. For the rest, Inductor generates the code around our
 """
 
 import collections
+import copy
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +18,17 @@ from dilconv._compile import inference, weights
 from dilconv._runtime import planning, private
 
 _KERNEL_WORDS = re.compile(r"conv(?!ert)|pool")
+
+
+private.dynamo_rules().pop(torch.jit.isinstance, None)
+
+
+@torch.compiler.substitute_in_graph(torch.jit.isinstance)
+def _isinstance(obj: Any, target_type: Any) -> bool:
+    """MONAI's networks ask this way, at which Dynamo would break the graph."""
+    if isinstance(target_type, type):
+        return isinstance(obj, target_type)
+    return private.script_isinstance(obj, target_type)
 
 
 def _needs_gradients(module: fx.GraphModule) -> bool:
@@ -38,10 +50,16 @@ def _correct_the_tracers(example_inputs: Sequence[Any]) -> None:
     # After an export, fake tensors remember a channels-last conv3d as contiguous.
     if any(isinstance(input, Tensor) and input.dim() == 5 for input in example_inputs):
         private.FakeTensorMode.cache_clear()
-    # Before torch 2.14 Dynamo lets a bounded deque grow, so its user has to run as Python.
-    for value in private.traced_objects() if torch.__version__ < "2.14" else ():
-        if isinstance(value, collections.deque) and value.maxlen is not None:
+    # Before torch 2.14 Dynamo lets a bounded deque grow, and empties an OrderedDict that it copies.
+    if torch.__version__ < "2.14":
+        objects, functions = private.traced_python()
+        if any(isinstance(each, collections.deque) and each.maxlen is not None for each in objects):
             raise private.SkipFrame("it uses a deque with a maxlen")
+        if any(
+            code.co_filename == copy.__file__ and code.co_name == "_reconstruct"
+            for code in functions
+        ):
+            raise private.SkipFrame("it copies an object")
 
 
 def _is_tagged(input: Any) -> bool:

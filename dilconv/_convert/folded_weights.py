@@ -40,7 +40,10 @@ def _chains(model: nn.Module, calls: list[Any]) -> dict[str, tuple[str, str | No
     for node in calls:
         if node.target in convs:
             reader = _next_layer(node, layers)
-            found[node.name] = node.target, reader if isinstance(layers.get(reader), _BatchNorm) else None
+            found[node.name] = (
+                node.target,
+                reader if isinstance(layers.get(reader), _BatchNorm) else None,
+            )
     return found
 
 

@@ -14,7 +14,7 @@ from dilconv._convert.copying import independent_copy
 from dilconv._runtime import planning, private
 
 _DYNAMO_SETTINGS = {
-    "recompile_limit": 32,  # between graph breaks, all modules of a class share one function
+    "recompile_limit": 16,  # between graph breaks, all modules of a class share one function
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,
     "suppress_errors": True,  # the model then runs as Python, and raises its own errors

@@ -41,6 +41,7 @@ def rewrite(graph: fx.Graph, runner: Runner) -> None:
     ):
         return
     compiled = runner == "inductor"
+    identities.remove_restridings(graph)
     edges.mark_edges(graph)
     identities.remove_identities(graph)
     convolutions.adopt_convolutions(graph)

@@ -87,7 +87,8 @@ def _may_invert(divisor: Any) -> bool:
     """A count over its total must come to exactly 1, which a product with 1/41 does not."""
     if isinstance(divisor, fx.Node):
         values = nodes.value(divisor)
-        return isinstance(values, Tensor) and nodes.static(values.numel()) != 1
+        is_tensor = isinstance(values, Tensor)
+        return is_tensor and (nodes.static(values.numel()) != 1 or _is_never_zero(divisor))
     return isinstance(divisor, int | float) and abs(math.frexp(divisor)[0]) == 0.5
 
 
@@ -100,7 +101,7 @@ def _is_never_zero(operand: Any) -> bool:
     if not isinstance(operand, fx.Node):
         return operand != 0
     name = nodes.name(operand)
-    if name in _KEEP_SIGN or nodes.is_view(operand):
+    if name in _KEEP_SIGN or nodes.is_view(operand) or (name == "pow" and operand.args[1] == 0.5):
         return _is_never_zero(operand.args[0])
     least = operand.args[1] if len(operand.args) > 1 else None
     is_small = isinstance(least, float) and 0 < least <= _LARGEST_EPSILON

@@ -9,6 +9,20 @@ from dilconv._passes import edges, nodes
 _IDENTITIES_AT_ONE_SHAPE = ("clone", "alias", "detach", "slice", "expand", "view", "_unsafe_view")
 
 
+def remove_restridings(graph: fx.Graph) -> None:
+    """ATen's global average gives its axes of size 1 new strides, which moves nothing."""
+    for node in graph.find_nodes(op="call_function", target=nodes.aten.as_strided.default):
+        old, new = nodes.value(node.args[0]), nodes.value(node)
+        steps = zip(new.shape, old.stride(), new.stride(), strict=False)
+        is_same = all(nodes.static(n) == 1 or nodes.static(a - b) == 0 for n, a, b in steps)
+        if (
+            nodes.alike(node, node.args[0])
+            and is_same
+            and nodes.arguments(node)["storage_offset"] is None
+        ):
+            nodes.replace(node, node.args[0])
+
+
 def remove_identities(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if nodes.name(node) == "_assert_tensor_metadata":

@@ -46,6 +46,7 @@ NAMES = {
     "has_global_hooks": "torch.nn.modules.module:_has_any_global_hook",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
     "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
+    "script_isinstance": "torch._jit_internal:_isinstance",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
@@ -67,7 +68,7 @@ NAMES = {
     # Dynamo.
     "SkipFrame": "torch._dynamo.exc:SkipFrame",
     "dynamo_config": "torch._dynamo.config",
-    "dynamo_counters": "torch._dynamo.utils:counters",
+    "dynamo_rules": "torch._dynamo.trace_rules:get_torch_obj_rule_map",
     "module_source": "torch._dynamo.source:NNModuleSource",
     "translator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     # Inductor.
@@ -110,9 +111,10 @@ def try_again(code: Any) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(usual, usual))
 
 
-def traced_objects() -> list[Any]:
-    """The mutable objects that Dynamo has met in the function that it is compiling."""
-    return __getattr__("translator").current_tx().output.side_effects.keepalive
+def traced_python() -> tuple[list[Any], list[Any]]:
+    """The mutable objects and the code that Dynamo has met in the function that it is compiling."""
+    output = __getattr__("translator").current_tx().output
+    return output.side_effects.keepalive, output.tracing_context.traced_code
 
 
 def schema_of(op: Any) -> Any:

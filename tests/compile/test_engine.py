@@ -120,7 +120,7 @@ def test_one_program_serves_every_size(functions):
     program = torch.export.export(
         model, (torch.randn(2, 12, 7, 19),), dynamic_shapes=(({0: free, 3: free},),)
     )
-    words, constants = lower_program(program, ["x"])
+    words, constants = lower_program(program, [""] * len(program.graph_signature.output_specs))
     x = torch.randn(3, 12, 7, 150)
     expected = torch.utils._pytree.tree_leaves(model(x))
     torch.testing.assert_close(Region(words).bind(constants).run(x), expected, rtol=2e-5, atol=2e-5)
@@ -162,10 +162,11 @@ class Gate(nn.Module):
     ],
     ids=["instance", "group", "global", "snake", "gate"],
 )
-def test_what_lies_between_two_convolutions_takes_no_pass(between):
+@pytest.mark.parametrize("batch", [1, 2])
+def test_what_lies_between_two_convolutions_takes_no_pass(between, batch):
     model = nn.Sequential(nn.Conv1d(16, 16, 3), *between(), nn.Conv1d(16, 16, 3, padding=1)).eval()
     model[0].bias += 50
-    fused, x = dilconv.fuse(model), torch.randn(2, 16, 3000)
+    fused, x = dilconv.fuse(model), torch.randn(batch, 16, 3000)
     assert_accurate(fused(x), model(x), copy.deepcopy(model).double()(x.double()))
     assert [("input:" in row.problem) for row in dilconv.explain(fused, x)] == [False, True]
 
@@ -235,7 +236,7 @@ def test_a_chain_holds_two_activations_and_few_plans():
     program = torch.export.export(
         model, (torch.ones(1, 16, 9),), dynamic_shapes=({2: torch.export.Dim.AUTO},)
     )
-    words, constants = lower_program(program, ["x"])
+    words, constants = lower_program(program, [""] * len(program.graph_signature.output_specs))
     bound = Region(words).bind(constants)
     for length in range(64, 64 * 41, 64):
         schedule = bound.model.schedule([(0, (1, 16, length), (16 * length, length, 1))])

@@ -1,6 +1,7 @@
 """Small models for `fuse`, and comparisons of its result with the original."""
 
 import copy
+import re
 from collections import OrderedDict
 
 import pytest
@@ -100,12 +101,14 @@ class Untraceable(nn.Module):
 
 def unfused_work(model, *inputs):
     """Which of batch norm, add and ReLU still run as ops of their own."""
-    with torch.no_grad():
-        model(*inputs)  # tracing runs them too
-        with torch.profiler.profile() as profile:
-            model(*inputs)
-    names = {event.name.removeprefix("aten::").rstrip("_") for event in profile.events()}
-    return names & {"batch_norm", "add", "relu"}
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        model(*inputs)
+
+    def is_traced(event):
+        return event is not None and ("dynamo_timed" in event.name or is_traced(event.cpu_parent))
+
+    names = " ".join(event.name for event in profile.events() if not is_traced(event))
+    return set(re.findall(r"aten::(?:_native_)?(batch_norm|add|relu)(?:_legit\w*|_|)\b", names))
 
 
 def check(model, *inputs):
