@@ -7,7 +7,7 @@ right under every transform, and tracers need no special knowledge of it.
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from dilconv._runtime import host, private
 from dilconv._runtime.library import native
 
-Op = private.OpOverload
+Op: TypeAlias = private.OpOverload
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
