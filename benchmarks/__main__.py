@@ -69,6 +69,7 @@ SUITES: dict[str, Callable[[argparse.Namespace], Result]] = {
     "model-layers": model_layers.layers,
     "stream-amp": streaming.amp,
     "stream-vocoder": streaming.vocoder,
+    "stream-denoiser": streaming.denoiser,
     "c-models": runtime.models,
     "c-amp": runtime.amp,
     "windows": windows.windows,

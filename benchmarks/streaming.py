@@ -9,11 +9,18 @@ import time
 import warnings
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import dilconv
 from benchmarks import machine, peers
-from benchmarks.audio_models import Amp, CachedAmp, Vocoder
+from benchmarks.audio_models import (
+    Amp,
+    CachedAmp,
+    CachedDenoiser,
+    CodecDecoder,
+    SpectralDenoiser,
+    Vocoder,
+)
 from benchmarks.contenders import Call, timed, with_options
 from benchmarks.results import Result
 
@@ -22,7 +29,7 @@ VOCODER_CHUNK = 4
 VOCODER_SIGNAL = 128  # frames in the offline run
 
 
-def _cached_in_torch(model: CachedAmp, chunk: Tensor) -> Call:
+def _cached_in_torch(model: CachedAmp | CachedDenoiser, chunk: Tensor) -> Call:
     caches = model.empty_caches()
 
     def call() -> Tensor:
@@ -32,7 +39,7 @@ def _cached_in_torch(model: CachedAmp, chunk: Tensor) -> Call:
     return call
 
 
-def _cached_in_onnx_runtime(model: CachedAmp, chunk: Tensor) -> dict[str, Call]:
+def _cached_in_onnx_runtime(model: CachedAmp | CachedDenoiser, chunk: Tensor) -> dict[str, Call]:
     """As it is usually called, and with two sets of caches that are bound once and take turns."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -134,20 +141,34 @@ def amp(args: argparse.Namespace) -> Result:
     return result
 
 
+def _vocoders(smoke: bool) -> dict[str, Vocoder | CodecDecoder]:
+    if smoke:
+        return {"tiny": Vocoder(16, (2,))}
+    return {
+        "HiFi-GAN V2": Vocoder(128, (8, 8, 2, 2)),
+        "HiFi-GAN V1": Vocoder(512, (8, 8, 2, 2)),
+        "EnCodec's decoder": CodecDecoder(512, (8, 5, 4, 2)),
+    }
+
+
+def _saved_and_loaded(model: nn.Module, signal: Tensor) -> nn.Module:
+    dilconv.save(torch.export.export(model, (signal,)), file := io.BytesIO())
+    return dilconv.load(io.BytesIO(file.getvalue()))
+
+
 @machine.one_thread()
 @torch.no_grad()
 def vocoder(args: argparse.Namespace) -> Result:
-    """HiFi-GAN at 4 frames a chunk, against its frozen run on a whole signal."""
+    """HiFi-GAN and EnCodec's decoder at 4 frames a chunk, against their frozen offline runs."""
     result = Result("A streamed vocoder, on one thread (milliseconds a frame)")
-    sizes = {"tiny": 16} if args.smoke else {"HiFi-GAN V2": 128, "HiFi-GAN V1": 512}
-    for name, channels in sizes.items():
-        model = Vocoder(channels, (2,) if args.smoke else (8, 8, 2, 2)).eval()
-        signal = torch.randn(1, 80, VOCODER_SIGNAL)
+    for name, model in _vocoders(args.smoke).items():
+        signal = torch.randn(1, model.eval().entry.in_channels, VOCODER_SIGNAL)
         live, chunks = dilconv.stream(model, signal), signal.split(VOCODER_CHUNK, -1)
         frozen = {"fuse(program)": dilconv.fuse(torch.export.export(model, (signal,))).module()}
         if args.compile:
             torch.compiler.reset()
             frozen["backend"] = torch.compile(model, backend="dilconv", options={"freeze": True})
+        frozen["saved"] = _saved_and_loaded(model, signal)
         calls = {key: with_options(functools.partial(run, signal)) for key, run in frozen.items()}
         calls["streamed"] = lambda: [live(chunk) for chunk in chunks]  # noqa: B023
         times = timed(calls, args, 5)
@@ -164,5 +185,36 @@ def vocoder(args: argparse.Namespace) -> Result:
     result.notes.append(
         f"Offline runs take {VOCODER_SIGNAL} frames at once and may use Winograd, which streams do "
         f"not. Streams take {VOCODER_CHUNK} frames a chunk."
+    )
+    return result
+
+
+@machine.one_thread()
+@torch.no_grad()
+def denoiser(args: argparse.Namespace) -> Result:
+    """A convolutional-recurrent denoiser, a frame at a time, against explicit state."""
+    result = Result("A streamed denoiser, on one thread (microseconds a frame)")
+    model = (SpectralDenoiser(64, 4, 2) if args.smoke else SpectralDenoiser()).eval()
+    hop, cached = len(model.window) // 2, CachedDenoiser(model).eval()
+    live, frame = dilconv.stream(model, torch.randn(1, 8 * hop)), torch.randn(1, 2, 1, hop + 1)
+    calls: dict[str, Call] = {
+        "dilconv": functools.partial(live, torch.randn(1, hop)),
+        "torch": _cached_in_torch(cached, frame),
+    }
+    if peers.installed("onnx", "onnxruntime"):
+        calls |= _cached_in_onnx_runtime(cached, frame)
+    times = timed(calls, args, 3)
+    engine = [seconds for name, seconds in times.items() if "onnxruntime" in name]
+    result.rows.append(
+        {
+            "samples": hop,
+            **{name: seconds * 1e6 for name, seconds in times.items()},
+            "ratio": min(engine) / times["dilconv"] if engine else None,
+        }
+    )
+    result.target("speed-up over ONNX Runtime", min, result.column("ratio"), 2)
+    result.notes.append(
+        "dilconv streams the offline model from audio to audio. The others run a copy rewritten "
+        "with explicit state, from spectrum to spectrum: their time leaves out both transforms."
     )
     return result

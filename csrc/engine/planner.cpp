@@ -7,10 +7,10 @@ namespace {
 constexpr int kMostDepth = 12;
 
 const StepRule& rule_of(StepKind kind) {
-  static const StepRule* const kRules[] = {&kPermute,   &kSlice,       &kReshape,  &kExpand,
-                                           &kUnfold,    &kConcatenate, &kConvolve, &kPool,
-                                           &kMap,       &kConvert,     &kFold,     &kNormMoments,
-                                           &kLayerNorm, &kResize,      &kLookup,   &kCount};
+  static const StepRule* const kRules[] = {
+      &kPermute, &kSlice, &kReshape, &kExpand,  &kUnfold,      &kConcatenate, &kConvolve,
+      &kPool,    &kMap,   &kConvert, &kFold,    &kNormMoments, &kLayerNorm,   &kResize,
+      &kLookup,  &kCount, &kRecur,   &kFourier, &kNoise};
   static_assert(std::size(kRules) == std::size(kStepNames));
   return *kRules[static_cast<int>(kind)];
 }

@@ -52,7 +52,8 @@ struct StepRule {
 };
 // In steps/.
 extern const StepRule kPermute, kSlice, kReshape, kExpand, kUnfold, kConcatenate, kConvolve, kPool,
-    kMap, kConvert, kFold, kNormMoments, kLayerNorm, kResize, kLookup, kCount;
+    kMap, kConvert, kFold, kNormMoments, kLayerNorm, kResize, kLookup, kCount, kRecur, kFourier,
+    kNoise;
 
 // A convolution whose kernel is chosen once all are known, and the packing budget is shared out.
 struct Convolution {

@@ -34,10 +34,14 @@ enum class StepKind {
   resize,
   lookup,
   count,
+  recur,
+  fourier,
+  noise,
 };
-constexpr const char* kStepNames[] = {
-    "permute", "slice",   "reshape", "expand",  "unfold",     "concatenate", "convolve", "pool",
-    "map",     "convert", "fold",    "moments", "layer_norm", "resize",      "lookup",   "count"};
+constexpr const char* kStepNames[] = {"permute",     "slice",    "reshape",    "expand", "unfold",
+                                      "concatenate", "convolve", "pool",       "map",    "convert",
+                                      "fold",        "moments",  "layer_norm", "resize", "lookup",
+                                      "count",       "recur",    "fourier",    "noise"};
 
 // An integer that follows from the inputs' shapes. `a` and `b` are earlier sizes, except that a
 // `number` is a, `of_input` is axis b of input a, and the b of `scale` is a double's bits.

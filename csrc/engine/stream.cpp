@@ -24,7 +24,8 @@ Index elements(std::span<const Index> shape) {
 
 std::string shape_text(std::span<const Index> shape, bool may_be_free) {
   Names sizes;
-  for (const Index size : shape) sizes.push_back(size < 0 && may_be_free ? "any length" : text(size));
+  for (const Index size : shape)
+    sizes.push_back(size < 0 && may_be_free ? "any length" : text(size));
   return "(" + joined(sizes, ", ") + ")";
 }
 
@@ -98,7 +99,8 @@ StreamContext::StreamContext(std::shared_ptr<const StreamModel> shared, Index lo
   results_.resize(program.outputs.size());
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
     shapes_.push_back(model->outputs[i].shape);
-    const double most = program.outputs[i].spare + std::ceil(program.outputs[i].rate * longest_chunk);
+    const double most =
+        program.outputs[i].spare + std::ceil(program.outputs[i].rate * longest_chunk);
     if (longest_chunk > 0) make_room(i, static_cast<Index>(std::min<double>(most, kSizeLimit)));
   }
   if (!model->derivation) return;

@@ -74,7 +74,8 @@ class Reader {
     const stream::Rule rule{length(), length(), words_.number(1, Limits::kDelay, "a scale"),
                             words_.number(0, Limits::kDelay, "a divisor")};
     const Bound of = bound(rule.of), other = bound(rule.other);
-    Bound result = of.rate < other.rate || (of.rate == other.rate && of.most < other.most) ? of : other;
+    Bound result =
+        of.rate < other.rate || (of.rate == other.rate && of.most < other.most) ? of : other;
     result.least = std::min(of.least, other.least);
     if (rule.divisor) {
       const double factor = static_cast<double>(rule.scale) / rule.divisor;
@@ -293,7 +294,8 @@ class Reader {
       particulars(step, row);
       step.instructions = words_.list([&] {
         stream::Instruction each{static_cast<Function>(words_.index(kFunctions, "a function")), {}};
-        for (int i = 0; i < operand_count(each.function); ++i) each.operands[i] = operand(row, true);
+        for (int i = 0; i < operand_count(each.function); ++i)
+          each.operands[i] = operand(row, true);
         return each;
       });
       step.is_integer = flag();

@@ -53,9 +53,7 @@ class Words {
     return {reinterpret_cast<const char*>(letters.data()), letters.size()};
   }
 
-  [[noreturn]] static void damaged(const std::string& why) {
-    refuse("the file is damaged: ", why);
-  }
+  [[noreturn]] static void damaged(const std::string& why) { refuse("the file is damaged: ", why); }
 
  private:
   std::span<const std::byte> bytes_;

@@ -82,8 +82,8 @@ class BoundStream {
   }
 
   bool describe(std::size_t port, py::handle chunk) {
-    if (!py::getattr(chunk, dtype_name_).is(dtypes_.at(port)) || !py::getattr(chunk, is_cpu_).cast<bool>() ||
-        ask(chunk, is_neg_).cast<bool>()) {
+    if (!py::getattr(chunk, dtype_name_).is(dtypes_.at(port)) ||
+        !py::getattr(chunk, is_cpu_).cast<bool>() || ask(chunk, is_neg_).cast<bool>()) {
       return false;
     }
     const py::tuple sizes = py::getattr(chunk, shape_), strides = ask(chunk, stride_);
@@ -110,7 +110,8 @@ class BoundStream {
       py::tuple sizes(shape.size());
       for (std::size_t i = 0; i < shape.size(); ++i)
         sizes[i] = shape[i] < 0 ? counts[port] : shape[i];
-      const py::object result = checked(PyObject_Call(makers_.at(port).ptr(), sizes.ptr(), nullptr));
+      const py::object result =
+          checked(PyObject_Call(makers_.at(port).ptr(), sizes.ptr(), nullptr));
       outputs_[port] = {to_address(ask(result, data_ptr_)), counts[port], {}};
       if (counts[port] > 0 && !outputs_[port].data) {
         throw std::runtime_error("a stream cannot run where tensors have no data, as in a tracer");
@@ -156,16 +157,16 @@ void bind_stream(py::module_& module) {
     return described;
   };
   py::class_<StreamModel, std::shared_ptr<StreamModel>>(module, "StreamModel", py::module_local())
-      .def(py::init([](std::string_view bytes,
-                       const std::vector<std::pair<py::object, Index>>& functions) {
-        std::vector<External> externals;
-        for (const auto& [function, taps] : functions) {
-          externals.push_back(call_python(function, taps));
-        }
-        const auto options = ops::current_options();
-        Words words(std::as_bytes(std::span(bytes)));
-        return std::make_shared<StreamModel>(words, options->isa, options->caches, externals);
-      }))
+      .def(py::init(
+          [](std::string_view bytes, const std::vector<std::pair<py::object, Index>>& functions) {
+            std::vector<External> externals;
+            for (const auto& [function, taps] : functions) {
+              externals.push_back(call_python(function, taps));
+            }
+            const auto options = ops::current_options();
+            Words words(std::as_bytes(std::span(bytes)));
+            return std::make_shared<StreamModel>(words, options->isa, options->caches, externals);
+          }))
       .def_property_readonly("inputs", [=](const StreamModel& self) { return ports(self.inputs); })
       .def_property_readonly("outputs",
                              [=](const StreamModel& self) { return ports(self.outputs); })

@@ -115,7 +115,7 @@ def lower_program(program: ExportedProgram, names: list[str]) -> tuple[bytes, li
             )
     specs = _specs(program, program.graph_signature)
     values = _freeze(program, specs, greedy=True)
-    steps, node = lowering.Lowering(values), program.graph.output_node()
+    steps, node = lowering.Lowering(values, is_saved=True), program.graph.output_node()
     try:
         inputs = [(n.name, steps.input(n)) for n in specs if isinstance(nodes.value(n), Tensor)]
         for node in program.graph.nodes:

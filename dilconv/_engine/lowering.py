@@ -1,5 +1,6 @@
 """Turns the nodes of a rewritten graph into steps, one at a time."""
 
+import functools
 import operator
 import re
 from collections.abc import Collection
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from dilconv._engine import steps
-from dilconv._engine.rules import RULES, Type
+from dilconv._engine.rules import RULES, Type, sequences, spectra
 from dilconv._engine.sizes import Sizes
 from dilconv._engine.steps import Size, Value, require
 from dilconv._engine.words import Output
@@ -43,8 +44,15 @@ def is_free(node: fx.Node) -> bool:
     """Whether it moves no data, and so can be done again wherever it is wanted."""
     if node.target is operator.getitem and not is_arithmetic(node):
         return is_free(node.args[0])  # type: ignore[arg-type]
-    is_view = nodes.is_view(node) and nodes.name(node) in RULES
+    is_view = nodes.is_view(node) and (
+        nodes.name(node) in RULES or nodes.name(node) in spectra.VIEWS
+    )
     return is_view or node.target is edges.edge or is_arithmetic(node)
+
+
+def is_complex(node: fx.Node) -> bool:
+    """A region takes and gives such a tensor as `view_as_real` has it."""
+    return isinstance(fake := nodes.value(node), Tensor) and fake.is_complex()
 
 
 def size_of(size: Any) -> Size:
@@ -63,15 +71,15 @@ def _type_of(fake: Any) -> Any:
         f"it has a tensor on {fake.device}, or a sparse one",
     )
     require(fake.dim() <= native.MOST_RANK, "a tensor has too many axes")
-    steps.dtype_number(fake.dtype)
+    steps.dtype_number(torch.float32 if fake.dtype == torch.complex64 else fake.dtype)
     return Type(tuple(map(size_of, fake.shape)), fake.dtype)
 
 
 class Lowering:
     """The steps of one native program. A node that is read without being added is an input."""
 
-    def __init__(self, constants: Collection[fx.Node]) -> None:
-        self._constants = constants
+    def __init__(self, constants: Collection[fx.Node], *, is_saved: bool = False) -> None:
+        self._constants, self._is_saved = constants, is_saved
         self._values: dict[fx.Node, Any] = {}
         self._sizes = Sizes()
         self.stored: dict[fx.Node, Value] = {}  # the inputs and constants, as they lie in memory
@@ -88,6 +96,9 @@ class Lowering:
         self.added += parts
 
     def output(self, node: fx.Node, name: str, order: list[int]) -> Output:
+        if is_complex(node):
+            require(not self._is_saved, "a result is complex. Return torch.view_as_real of it")
+            return Output(name, spectra.to_pairs(self.value(node)), [*order, len(order)])
         return Output(name, steps.convert(self.value(node), nodes.value(node).dtype), order)
 
     def input(self, node: fx.Node) -> Value:
@@ -95,6 +106,9 @@ class Lowering:
             kind = "constant" if node in self._constants else "input"
             stored = Value(kind, *_type_of(nodes.value(node)), source=node, layer="")
             require(not nodes.has_data_dependent_size(nodes.value(node)), "a size depends on data")
+            if is_complex(node):
+                require(kind == "input" and not self._is_saved, "it takes a complex tensor as is")
+                stored.shape, stored.dtype = (*stored.shape, 2), torch.float32
             for size in stored.shape:
                 self._sizes(size)
             self.stored[node] = stored
@@ -109,9 +123,13 @@ class Lowering:
                 self._values[node] = self._lower(node)
             else:
                 stored = self.input(node)
+                stored = spectra.from_pairs(stored) if is_complex(node) else stored
                 is_truth = stored.dtype == torch.bool
                 self._values[node] = steps.convert(stored, torch.float32) if is_truth else stored
         return self._values[node]
+
+    def _operand(self, node: fx.Node) -> Any:
+        return spectra.Complex(self.value(node)) if is_complex(node) else self.value(node)
 
     def _lower(self, node: Any) -> Any:
         if node.target is edges.edge:
@@ -119,7 +137,12 @@ class Lowering:
         if node.target is operator.getitem:
             return self.value(node.args[0])[node.args[1]]
         name = nodes.name(node)
-        require(name in RULES and not edges.writes(node), "it has no native step")
+        is_spectral = name in spectra.TRANSFORMS or any(
+            map(is_complex, [node, *node.all_input_nodes])
+        )
+        is_noise = self._is_saved and name in sequences.NOISES
+        has_rule = name in RULES or is_noise or (is_spectral and name)
+        require(has_rule and not edges.writes(node), "it has no native step")
         require(not nodes.depends_on_data(node), "a size depends on data")
         require(
             not edges.is_ambiguous_resizing(node),
@@ -130,9 +153,14 @@ class Lowering:
             not nodes.is_ours(node) or all(nodes.static(x.numel()) != 0 for x in operands),
             "it is empty",
         )
-        given: Any = fx.map_arg(nodes.arguments(node), self.value)
-        require(not any(isinstance(each, complex) for each in given.values()), "it is complex")
-        result = RULES[name](result=_type_of(nodes.value(node)), **given)
+        given: Any = fx.map_arg(nodes.arguments(node), self._operand)
+        wanted = _type_of(nodes.value(node))
+        if is_spectral:
+            result: Any = spectra.lower(name, wanted, given)
+        else:
+            require(not any(isinstance(x, complex) for x in given.values()), "it is complex")
+            lower = functools.partial(sequences.noise, name) if is_noise else RULES[name]
+            result = lower(result=wanted, **given)
         made = [each for each in (result if isinstance(result, list) else [result]) if each]
         for value in steps.ancestors(made, lambda each: each.layer is not None):
             for size in value.sizes:

@@ -25,6 +25,10 @@ def laid_out(tensor: Tensor, order: list[int]) -> Tensor:
     return tensor if dense.is_contiguous() else dense.contiguous().permute(back)
 
 
+def _pairs(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj())
+
+
 def _of_length(length: int) -> Tensor:
     """Gives a region a size that none of its tensors has."""
     return torch.empty(0, length, dtype=torch.uint8, device="cpu")
@@ -122,7 +126,7 @@ class Partition:
             return
         outputs = [region.output(node, node.name, _order_of(node)) for node in results]
         values = steps.ancestors([output.value for output in outputs])
-        inputs = {value: self._copy(value.source) for value in values if value.kind == "input"}
+        inputs = {value: self._given(value.source) for value in values if value.kind == "input"}
         inputs |= self._missing_sizes(values, inputs)
         data, constants, layers = words.write([("", value) for value in inputs], outputs)
         own = {value.inputs[1] for value in values if value.kind == "convolve"}
@@ -135,6 +139,14 @@ class Partition:
         call = self._graph.call_method("run", (bound, *inputs.values()))
         for number, node in enumerate(results):
             self._copies[node] = self._graph.call_function(operator.getitem, (call, number))
+            if lowering.is_complex(node):
+                self._copies[node] = self._graph.call_function(
+                    torch.view_as_complex, (self._copies[node],)
+                )
+
+    def _given(self, node: fx.Node) -> fx.Node:
+        copy = self._copy(node)
+        return self._graph.call_function(_pairs, (copy,)) if lowering.is_complex(node) else copy
 
     def _missing_sizes(self, values: list[steps.Value], inputs: Any) -> dict[steps.Value, fx.Node]:
         sizes = [size for value in values for size in (*value.sizes, *value.shape)]

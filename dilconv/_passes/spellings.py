@@ -118,7 +118,12 @@ _RESIZINGS = (
 )
 # The composite ops that have a native step, and that tracing would take apart.
 WHOLE: dict[Any, Any] = dict.fromkeys(
-    [aten.linear.default, *(getattr(aten, name).vec for name in _RESIZINGS)], _whole
+    [
+        *(aten.linear.default, aten.stft.default, aten.istft.default),
+        *(getattr(aten, name).vec for name in _RESIZINGS),
+        *(getattr(aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
+    ],
+    _whole,
 )
 COMPOSITES: dict[Any, Any] = {
     aten.group_norm.default: _group_norm,

@@ -30,7 +30,8 @@ struct Noise {
       float draw = static_cast<float>(bits >> 40) * 0x1p-24f;
       if (distribution == Distribution::normal) {  // by Box and Muller's method
         const float above_zero = static_cast<float>((bits & 0xffffffffff) + 1) * 0x1p-40f;
-        draw = std::sqrt(-2 * std::log(above_zero)) * std::cos(2 * std::numbers::pi_v<float> * draw);
+        draw =
+            std::sqrt(-2 * std::log(above_zero)) * std::cos(2 * std::numbers::pi_v<float> * draw);
       }
       values[i] = static_cast<Real>(offset + scale * draw);
     }

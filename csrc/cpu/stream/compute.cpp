@@ -220,7 +220,9 @@ inline void Stream::apply(const Step& step, Rows result, Index rows) {
     } else {
       const Index long_rows = rows / together, span = together * width, done = long_rows * span;
       const auto joined = [&](Rows all) { return Rows{all.data, all.step ? span : 0}; };
-      const auto rest = [&](Rows all) { return program_->kernels.shifted(all, all.step ? done : 0); };
+      const auto rest = [&](Rows all) {
+        return program_->kernels.shifted(all, all.step ? done : 0);
+      };
       map({joined(given[0]), joined(given[1]), joined(given[2]), joined(result), long_rows, span});
       map({rest(given[0]), rest(given[1]), rest(given[2]), rest(result), 1, rows * width - done});
     }

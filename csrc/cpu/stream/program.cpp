@@ -6,7 +6,8 @@ namespace dilconv::cpu::stream {
 
 void Program::add_matrix(const void* rows, Index depth, Index columns) {
   Matrix matrix{Memory(panel_bytes(kernels, depth, columns)), depth, columns};
-  pack_panels(kernels, rows, depth, columns, matrix.memory.data());
+  const void* const weights = static_cast<const std::byte*>(rows) + columns * size;
+  pack_panels(kernels, rows, weights, depth, columns, {columns, 1}, matrix.memory.data());
   matrices.push_back(std::move(matrix));
 }
 

@@ -9,13 +9,16 @@ inline Index panel_bytes(const StreamKernels& kernels, Index depth, Index column
   return (depth + 1) * round_up(columns, kernels.lanes) * kernels.size;
 }
 
-// `rows` holds a row of biases and then `depth` rows of weights, and need not be aligned.
-Panels pack_panels(const StreamKernels&, const void* rows, Index depth, Index columns, void* panels);
+// `strides` are those of the weights' depth and columns. The biases may be null, and neither need
+// be aligned.
+Panels pack_panels(const StreamKernels&, const void* biases, const void* weights, Index depth,
+                   Index columns, std::array<Index, 2> strides, void* panels);
 
 struct Recurrence {
   Cell cell;
-  Panels weights;     // from a result to the gates
-  Panels projection;  // an LSTM's, from the hidden units to the result; its data may be null
+  Panels weights;        // from a result to the gates
+  Panels projection;     // an LSTM's, from the hidden units to the result; its data may be null
+  void* bias = nullptr;  // of the gates, if `weights` lacks it
 
   Index hidden() const { return weights.columns / gate_count(cell); }
   Index width() const { return weights.depth; }  // of a result

@@ -89,10 +89,10 @@ class Stream {
   std::shared_ptr<const Program> program_;
   std::vector<Ring> rings_;
   Position now_;
-  Snapshot start_;  // all that padding settles before any input comes
+  Snapshot start_;             // all that padding settles before any input comes
   bool start_holds_ = false;   // until a constant changes
   std::uint64_t signals_ = 0;  // that have ended. Each has its own noise
-  Snapshot before_;  // to undo a call that throws
+  Snapshot before_;            // to undo a call that throws
 
   // Of the current call.
   bool last_ = false;

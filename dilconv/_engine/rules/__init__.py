@@ -1,6 +1,6 @@
 """How each op becomes native steps. Importing a module here fills in its part of the table."""
 
-from dilconv._engine.rules import arithmetic, layers, reductions, shapes
+from dilconv._engine.rules import arithmetic, layers, reductions, sequences, shapes, spectra
 from dilconv._engine.rules.table import RULES, Type
 
-__all__ = ["RULES", "Type", "arithmetic", "layers", "reductions", "shapes"]
+__all__ = ["RULES", "Type", "arithmetic", "layers", "reductions", "sequences", "shapes", "spectra"]
