@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -60,8 +61,14 @@ class Captured:
         return torch.compile(FunctionType(code, globals()), backend=for_fuse)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_observed():
+        if torch.compiler.is_compiling():
             return _enter(self._module, self._own, args, kwargs)
+        # A shallow copy of the module shares this object, and only the call tells the two apart.
+        caller = sys._getframe(1).f_locals.get("self")
+        is_holder = isinstance(caller, nn.Module) and vars(caller).get("forward") is self
+        module = caller if is_holder else self._module
+        if module is not self._module or _is_observed():
+            return _enter(module, self._own, args, kwargs)
         self._compiled = self._compiled or self._compile()
         with private.dynamo_config.patch(_DYNAMO_SETTINGS):
             try:

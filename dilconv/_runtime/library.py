@@ -1,8 +1,6 @@
 """The native libraries. Importing this module registers `torch.ops.dilconv`."""
 
-import weakref
 from pathlib import Path
-from typing import Any
 
 import torch  # noqa: F401  (the libraries link against it)
 
@@ -11,8 +9,6 @@ import dilconv._native as native
 _FOLDER = Path(native.__file__).parent
 CUDA_LIBRARY = _FOLDER / "libdilconv_cuda.so"
 C_LIBRARY = _FOLDER / "libdilconv_runtime.so"
-# Whatever keeps memory between calls in Python, and has a `release_memory` method.
-memory_holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def library_paths() -> list[str]:
@@ -24,8 +20,6 @@ def library_paths() -> list[str]:
 
 
 def release_memory() -> None:
-    """Frees what is kept between calls: workspaces, packed weights and compiled graphs' buffers."""
+    """Frees what is kept between calls: workspaces and packed weights."""
     native.release_workspaces()
     native.empty_packed_weights()
-    for holder in list(memory_holders):
-        holder.release_memory()

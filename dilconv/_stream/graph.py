@@ -162,6 +162,8 @@ class Graph:
         x: Any = arguments.get("self")
         if name in _IDENTITIES and x.dtype == result.dtype:
             return x
+        if name == "neg" == x.node.name and x.kept == x.shape == x.node.shapes[0]:
+            return x.node.arguments["self"]
         if name in _RESHAPES and x.dtype == result.dtype:
             return self._form("reshape", x, result.shape)
         if name == "slice":

@@ -58,7 +58,7 @@ class Stream(FixedSteps):
 
     @property
     def receptive_field(self) -> int | float:
-        """How many input samples an output sample spans. Infinite after a `cumsum` over time."""
+        """How many input samples an output sample spans. Infinite after a running sum or an RNN."""
         return self._blueprint.receptive_field
 
     def __call__(self, *chunks: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checks a stream by its values, at lengths where the model takes a path of its own."""
+"""Checks a stream at the short lengths where the model takes a path of its own."""
 
 import bisect
 import contextlib
@@ -35,7 +35,7 @@ def _inputs(
 
 
 def _close(ours: Tensor, theirs: Any) -> bool:
-    """Loosely: another path gives another result altogether, and rounding must not pass for one."""
+    """Loosely: other cells give another result altogether, and rounding must not pass for one."""
     if not isinstance(theirs, Tensor) or ours.numel() != theirs.numel():
         return False
     if ours.is_complex():
@@ -73,6 +73,10 @@ def _agrees(blueprint: Traced, survey: Survey, point: int) -> bool | None:
         raise survey.branch_refusal(point)
     places = [i for i, leaf in enumerate(early) if isinstance(leaf, Tensor)]
     axis_of = {i: port.axis for i, port in zip(places, blueprint.outputs, strict=True)}
+    if survey.has_other_arithmetic(point):
+        if any(early[i].numel() for i in places):
+            raise survey.branch_refusal(point)
+        return False
     with contextlib.suppress(ArgumentError):
         late = pytree.tree_leaves(live.flush())
         if all(_close(torch.cat([early[i], late[i]], axis_of[i]), expected[i]) for i in places):

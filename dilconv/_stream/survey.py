@@ -102,6 +102,13 @@ def _match(reference: Trace, other: Trace) -> _Run:
     return run
 
 
+def _before_cuts(edge: Edge) -> Edge:
+    """What a signal was before any padding, slices and reshapes."""
+    while edge.node.origin == Origin.SIGNAL and edge.node.name in ("pad", "slice", "reshape"):
+        edge = edge.node.arguments["self"]
+    return edge
+
+
 def _plain(value: Any) -> Any:
     """An argument without its tensors, and with NaN equal to itself."""
     if isinstance(value, list | tuple):
@@ -418,6 +425,38 @@ class Survey:
                     if not run or self._follows_pattern(point, run, rules):
                         continue
                 yield point
+
+    def has_other_arithmetic(self, point: int) -> bool:
+        """Whether a branch of the model changes more here than how signals are padded and cut.
+
+        No trial on values could tell: a clamp may show only on louder signals.
+        """
+        traced = point in self._branches and self._trace(self.lengths(point))
+        if not traced:
+            return False
+        pairs = list(zip(edges_in(self.reference.outputs), edges_in(traced.outputs), strict=False))
+        seen = set()
+        while pairs:
+            ours, theirs = map(_before_cuts, pairs.pop())
+            node, twin = ours.node, theirs.node
+            if max(node.origin, twin.origin) <= Origin.COUNT:
+                same_rank = len(ours.shape) == len(theirs.shape)
+                if not same_rank or (
+                    self.has_fixed_value(ours) and not _agree(ours.value, theirs.value)
+                ):
+                    return True
+            elif (node.name, node.dtypes, ours.index) != (twin.name, twin.dtypes, theirs.index):
+                return True
+            elif (node, twin) not in seen:
+                seen.add((node, twin))
+                if len(node.edges()) != len(twin.edges()) or any(
+                    _plain(node.arguments.get(name)) != _plain(twin.arguments.get(name))
+                    for name in {*node.arguments, *twin.arguments}
+                    if self.is_fixed(node, name)
+                ):
+                    return True
+                pairs += zip(node.edges(), twin.edges(), strict=True)
+        return False
 
     def _follows_pattern(self, point: int, run: _Run, rules: Lengths | None = None) -> bool:
         """`rules` may account for the sizes that follow no single staircase."""

@@ -94,11 +94,11 @@ def test_a_complex_result_is_not_saved():
         reloaded(Apply(stft), torch.randn(64))
 
 
-def test_windows_that_leave_gaps_are_refused_as_torch_refuses_them():
+def test_a_gap_between_windows_is_nan():
     window = torch.hann_window(16)
     model = Apply(lambda x: torch.istft(stft(x), 16, 16, window=window))
-    with pytest.raises(RuntimeError, match="window overlap add"):
-        dilconv.fuse(model)(torch.randn(64))
+    gaps = dilconv.fuse(model)(torch.randn(64)).isnan()
+    assert torch.equal(gaps, torch.arange(len(gaps)) % 16 == 8)
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,8 @@ def test_suite_runs(suite, tmp_path, monkeypatch):
     monkeypatch.setitem(zoo.MODELS, "small", zoo.Model("torch", network, shape, shape))
     if suite in ("instructions", "occupancy") and not sass.has_tools():
         pytest.skip("needs nvcc and cuobjdump")
-    options = "--smoke --no-compile --random 2 --family wide2d depthwise upsample --model small"
+    options = "--smoke --no-compile --random 2 --model small"
+    options += " --family wide2d depthwise upsample codec"
     main([suite, *options.split(), "--out", str(tmp_path)])
     report = json.loads((tmp_path / f"{suite}.json").read_text())
     assert report["rows"]

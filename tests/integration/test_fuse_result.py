@@ -175,3 +175,13 @@ def test_explain_names_the_convolutions_and_leaves_them_fused():
     report = dilconv.explain(dilconv.fuse(Configured()), image())
     assert [row.layer for row in report] == ["stem.0", "conv", "up.0", "head"]
     assert "relu" in report[1].problem
+
+
+@pytest.mark.parametrize("shallow", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_its_own_layers(shallow):
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 3), nn.Tanh()), torch.randn(1, 2, 9)
+    fused = dilconv.fuse(model)
+    twin = shallow(fused)
+    twin._modules = fused._modules | {"1": nn.Sigmoid()}
+    assert_close(twin(x), model[0](x).sigmoid().detach())
+    assert_close(fused(x), model(x).detach())

@@ -122,12 +122,29 @@ def test_any_difference_between_branches_counts(change):
         dilconv.stream(lambda x: change(x, x.shape[-1] % 997 == 0), torch.randn(4, 100))
 
 
+@pytest.mark.parametrize("condition", [lambda n: n == 7, lambda n: n < 48000])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, short: x.clamp(-10, 10) if short else x * 1,
+        lambda x, short: x * (1.00001 if short else 1.0),
+        lambda x, short: x.clamp(max=50 if short else 60),
+        lambda x, short: x + torch.tensor([1e-6 * bool(short)]),
+        lambda x, short: x + 1e-6 * (x.sin(), x.cos())[bool(short)],
+        lambda x, short: x.nan_to_num() if short else x,
+    ],
+)
+def test_a_branch_for_short_signals_that_the_example_does_not_show(change, condition):
+    with pytest.raises(ValueError, match="cannot stream"):
+        dilconv.stream(lambda x: change(x, condition(x.shape[-1])), torch.randn(4, 100))
+
+
 def test_branches_that_a_stream_can_follow():
     def model(x, conv):
         length = int(x.shape[-1])
         assert isinstance(length, int) and length < 10**9, f"{length / 16000:.1f} s is too long"
         if length % 997 == 0:
-            x = x.clone()
+            x = x.clone().neg().neg()
         if length % 160:
             x = F.pad(x, (0, int(np.ceil(length / 160)) * 160 - length))
         return conv(x)[..., : min(length, x.shape[-1])]

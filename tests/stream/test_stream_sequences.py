@@ -217,6 +217,6 @@ def test_noise_repeats_by_the_seed_alone():
 
 def test_noise_in_a_model_that_treats_short_signals_apart():
     def model(x):
-        return (x.neg().neg() if x.shape[-1] < 9 else x) + torch.randn_like(x)
+        return (F.pad(x, (1, 0))[..., 1:] if x.shape[-1] < 9 else x) + torch.randn_like(x)
 
     assert dilconv.stream(model, torch.zeros(30))(torch.zeros(3)).shape == (3,)

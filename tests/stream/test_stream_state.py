@@ -196,7 +196,7 @@ class Stateful(nn.Module):
         self.seen.append(x)
         self.last.copy_(x[..., -1:])
         self.latest = x
-        x = x.neg().neg() if x.shape[-1] < 9 else x  # so that it is run for real, too
+        x = F.pad(x, (1, 0))[..., 1:] if x.shape[-1] < 9 else x  # so that it is run for real, too
         return self.layer(self.norm(x)).softmax(1).erf() * self.calls
 
 

@@ -184,7 +184,9 @@ def _istft(given: dict[str, Any], result: Type) -> Value:
     scale = -0.5 if given["normalized"] else -1
     frames = _transformed(_moved(x, -1, -2), size, scale, inverse=True) * window
     squares = steps.expand(apply("square", window), frames.shape[-2:])
-    y = _overlapped(frames, hop) / _overlapped(squares, hop)
+    cover = _overlapped(squares, hop)
+    # Where torch raises for windows that leave a gap, a step can only give NaN.
+    y = _overlapped(frames, hop) / apply("select", apply("at_least", cover, 1e-11), cover, math.nan)
     start, length = size // 2 * given["center"], result.shape[-1]
     kept = sympy.Min(length, size + hop * (x.shape[-1] - 1) - start)
     kept = int(kept) if kept.is_Integer else kept
