@@ -53,7 +53,7 @@ def long(args: argparse.Namespace) -> Result:
 def _frozen(layer: Layer, tensors: Tensors) -> Call:
     """As a frozen model runs it: with packed weights, into memory that it keeps."""
     padding = [cells for cells in layer.padding for _ in ("lo", "hi")]
-    geometry = layer.stride, padding, layer.dilation, layer.groups, "explicit", False, []
+    geometry = layer.stride, padding, layer.dilation, layer.groups, "explicit", False, list[bool]()
     rest = "none", 0.0, "none", 0.0, False, range(layer.rank + 2), 1
     arguments = tensors.input, tensors.weight, *[None] * 5, *geometry, *rest
     chain = torch.ops.dilconv.conv_chain.out

@@ -92,7 +92,8 @@ def _unfold(model: nn.Module, given: State, errors: list[str]) -> None:
         norm = None if f"{norm}.running_var" in given else norm
         operands = folded[f"{inner}weight"], folded.get(f"{inner}bias")
         for key, value in _unfolded(model, path, norm, *operands).items():
-            if not torch.equal(given.get(key, unfolded.setdefault(key, value)), value):
+            unfolded.setdefault(key, value)
+            if not torch.equal(value, (unfolded | given)[key]):
                 errors.append(
                     f"{key} was folded in more than one way: "
                     "load the weights into the stock model, and then fuse it"

@@ -64,7 +64,7 @@ class Captured:
         if torch.compiler.is_compiling():
             return _enter(self._module, self._own, args, kwargs)
         # A shallow copy of the module shares this object, and only the call tells the two apart.
-        caller = sys._getframe(1).f_locals.get("self")
+        caller: Any = sys._getframe(1).f_locals.get("self")
         is_holder = isinstance(caller, nn.Module) and vars(caller).get("forward") is self
         module = caller if is_holder else self._module
         if module is not self._module or _is_observed():

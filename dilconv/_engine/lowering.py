@@ -87,10 +87,9 @@ class Lowering:
 
     def add(self, node: fx.Node) -> None:
         """With the nodes that pick its results. Raises UnsupportedError, and then adds nothing."""
-        value = self._lower(node)
-        parts = (
-            {r: value[r.args[1]] for r in node.users} if isinstance(value, list) else {node: value}
-        )
+        value: Any = self._lower(node)
+        users: Any = node.users
+        parts = {r: value[r.args[1]] for r in users} if isinstance(value, list) else {node: value}
         require(all(part or not r.users for r, part in parts.items()), "its second result is used")
         self._values |= parts
         self.added += parts
@@ -104,7 +103,8 @@ class Lowering:
     def input(self, node: fx.Node) -> Value:
         if node not in self.stored:
             kind = "constant" if node in self._constants else "input"
-            stored = Value(kind, *_type_of(nodes.value(node)), source=node, layer="")
+            shape, dtype = _type_of(nodes.value(node))
+            stored = Value(kind, shape, dtype, source=node, layer="")
             require(not nodes.has_data_dependent_size(nodes.value(node)), "a size depends on data")
             if is_complex(node):
                 require(kind == "input" and not self._is_saved, "it takes a complex tensor as is")

@@ -132,7 +132,9 @@ class Partition:
         own = {value.inputs[1] for value in values if value.kind == "convolve"}
         share = sum(_weight_count(value.source) for value in own) / max(self._weights, 1)
         unbound = Region(data, layers, int(share * native.SHARED_PACKING_BYTES))
-        sources = [self._constants.get(value.source, value.source) for value in constants]
+        sources: list[Any] = [
+            self._constants.get(value.source, value.source) for value in constants
+        ]
         bound = self._bind(
             lambda given: unbound.bind([given[s] if type(s) is int else s for s in sources])
         )

@@ -19,7 +19,8 @@ _timings: list[list[tuple[str, str, float]]] = []
 @contextlib.contextmanager
 def timing() -> Iterator[list[tuple[str, str, float]]]:
     """Collects the op, layer and seconds of each kernel that a region runs."""
-    _timings.append(found := [])
+    found: list[tuple[str, str, float]] = []
+    _timings.append(found)
     try:
         yield found
     finally:

@@ -69,6 +69,8 @@ class Sizes:
             return self._rule(
                 "add", self(args[0]), self._rule("multiply", self._quotient(*args), self(-args[1]))
             )
+        if kind == "floor":
+            return self._quotient(*args[0].as_numer_denom())
         if kind in ("FloorToInt", "TruncToInt", "CeilToInt"):
             return self._rounded(kind, args[0])
         raise UnsupportedError(f"the engine cannot compute the size {size}")

@@ -59,7 +59,7 @@ def _added_cells(node: Any, rank: int) -> list[int]:
     while isinstance(node, fx.Node) and nodes.value(node).dim() == rank + 2:
         name, given = nodes.name(node), nodes.arguments(node) if nodes.name(node) else {}
         if name.startswith(_PADS):
-            for i, count in enumerate(given.get("pad", given.get("padding"))[: 2 * rank]):
+            for i, count in enumerate(given["pad" if "pad" in given else "padding"][: 2 * rank]):
                 cells[2 * (rank - 1 - i // 2) + i % 2] += max(nodes.example(nodes.value(count)), 0)
             node = given["self"]
         elif name == "_unsafe_index" and "_pad" in str(node.meta.get("original_aten")):

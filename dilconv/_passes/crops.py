@@ -64,8 +64,8 @@ def _operand_margins(node: Any, margin: Margin) -> dict[fx.Node, Margin] | None:
         return {chain.input: found[0], **({chain.side_input: margin} if chain.side_input else {})}
     shape = nodes.value(node).shape
     if node.target is edges.edge:
-        sizes = map(nodes.example, shape[2:])
-        kept = math.prod(1 - sum(margin[2 * a : 2 * a + 2]) / n for a, n in enumerate(sizes))
+        traced = map(nodes.example, shape[2:])
+        kept = math.prod(1 - sum(margin[2 * a : 2 * a + 2]) / n for a, n in enumerate(traced))
         return {node.args[0]: margin} if kept <= _MOST_KEPT and _is_only_returned(node) else None
     joins = node.target is aten.cat.default and nodes.arguments(node)["dim"] % len(shape) < 2
     if not (joins or edges.is_pointwise(node)) or not edges.takes_any_strides(node):

@@ -151,4 +151,4 @@ def has_other_views(tensor: Tensor) -> bool:
 
 def has_native_holders(tensor: Tensor) -> bool:
     """Whether C++ code holds this very tensor, as a DLPack export and a running op do."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]

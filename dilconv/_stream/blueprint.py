@@ -77,7 +77,7 @@ class Loaded(Blueprint):
             self._nesting = notes["result"]
             self.rows = [(str(a), str(b), str(c), str(d)) for a, b, c, d in notes["steps"]]
             described = zip([*model.inputs, *model.outputs], notes["complex"], strict=True)
-            ports = [_port(*port, is_complex) for port, is_complex in described]
+            ports = [_port(name, shape, is_complex) for (name, shape), is_complex in described]
             outputs, ports = ports[len(model.inputs) :], ports[: len(model.inputs)]
             tensors = (p if -1 in p.shape else torch.zeros(p.shape, dtype=p.dtype) for p in ports)
             inputs = nesting.build(notes["inputs"], tensors)

@@ -19,7 +19,7 @@ Known = dict["Formula", Tensor]
 class Formula:
     """A function of a survey's point, that rises by `rate` on average and else repeats itself."""
 
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     operands: tuple[Formula | float, ...]  # without any, the function takes the points
     rate: Fraction
     period: int

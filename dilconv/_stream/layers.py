@@ -66,5 +66,6 @@ def noise(name: str, arguments: dict[str, Any], form: Form) -> Tensor | None:
         low, high = arguments.get("from", 0), arguments.get("to", 1)
         draws = draws * (high - low) + low
     elif kind == "bernoulli":
-        draws = (draws < arguments.get("p", 0.5 if kind != name else like)).to(dtype)
+        chance: Any = arguments.get("p", 0.5 if kind != name else like)
+        draws = (draws < chance).to(dtype)
     return draws if like is None or kind == name else like.copy_(draws)

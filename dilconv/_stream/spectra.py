@@ -199,7 +199,7 @@ def _of_elements(name: str, given: dict[str, Any]) -> Any:
     if name == "div" and not given.get("rounding_mode"):
         return _quotient(x, given["other"])
     if name == "_to_copy":
-        dtype = given["dtype"] or x.pairs.dtype.to_complex()
+        dtype = given["dtype"] or given["self"].pairs.dtype.to_complex()
         if not dtype.is_complex:
             return None if dtype == torch.bool else _part(x, 0).to(dtype, copy=True)
         return _joined(*(_part(x, which).to(dtype.to_real()) for which in (0, 1)))

@@ -229,9 +229,9 @@ class _Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
         origin = max(map(self.origin, _tensors(arguments)), default=Origin.CONSTANT)
         with self:
             if origin == Origin.SIGNAL and name in CELLS:
-                if (result := layers.recurrent(name, arguments, self.form)) is None:
+                if (results := layers.recurrent(name, arguments, self.form)) is None:
                     raise self.refuse(name, "takes packed sequences. Give it a plain tensor")
-                return result
+                return results
             if _is_composite(op):
                 return private.call_kernel(op, _COMPOSITE, *args, **kwargs or {})
             result = layers.noise(name, arguments, self.form)
@@ -283,7 +283,7 @@ class _Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
         if like is not None and isinstance(real, _Placeholder) and not op.is_view:
             # With the strides that torch gives it, which decide what may be viewed how.
             layout = _Layout.of(torch.view_as_real(like) if like.is_complex() else like)
-            converted = real
+            converted: Tensor = real
             if real.dtype != layout.dtype:
                 with self:
                     converted = real.to(layout.dtype)

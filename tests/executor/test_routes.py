@@ -292,7 +292,9 @@ def random_call(rng):
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("seed", range(4))
-def test_torch_is_given_only_what_it_takes(seed):
+def test_torch_is_given_only_what_it_takes(seed, monkeypatch):
+    # The CPU stands in for a GPU here, and oneDNN has crashes of its own in bfloat16.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     rng = random.Random(seed)
     for _ in range(400):
         function, input, given = random_call(rng)

@@ -250,6 +250,8 @@ def test_a_hook_sees_what_it_saw(watched):
 
 def test_a_model_that_does_not_trace_is_fused_in_parts():
     fused = check(Untraceable(), image(width=13))
+    with torch.no_grad():
+        fused(image())  # the first call at another size folds the weights again
     assert not unfused_work(fused, image())
     assert fused.classes == 21
 

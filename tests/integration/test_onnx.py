@@ -142,7 +142,7 @@ def test_the_fused_op(export, dynamo):
                 return functional.conv_bias_activation(*operands, 1, "same", 2, **keywords)
 
             return [
-                *(fused(activation=name, negative_slope=0.2) for name in activations.FUNCTIONS),
+                *(fused(activation=name, negative_slope=0.2) for name in activations.PUBLIC),
                 fused(side_input=x, conv_scale=0.5, side_scale=-2),
                 fused(side_input=x, conv_scale=self.scales, side_scale=self.scales[0]),
                 fused(side_input=x / 0, side_scale=0, activation="tanh"),

@@ -138,10 +138,6 @@ def _branches(n):
     return (torch.randn(1, 8, 10, n),)
 
 
-def _speech(n):
-    return (torch.randn(1, 4 * n),)
-
-
 def _audio(n):
     return torch.randn(1, 1, 4 * n), torch.randn(8, 1)
 
@@ -152,12 +148,12 @@ MODELS = {
     "tokens": (Tokens, _tokens, ({1: FREE}, None)),
     "volume": (Volume, _volume, ({3: FREE},)),
     "branches": (Branches, _branches, ({3: FREE},)),
-    "spectra": (Denoiser, _speech, ({1: FREE},)),
+    "spectra": (Denoiser, lambda n: (torch.randn(n // 3, 48),), ({0: FREE},)),
 }
 # The same, with their time axes.
 STREAMS = {
     "codec": (Codec, _audio, (-1, None)),
-    "denoiser": (Denoiser, _speech, -1),
+    "denoiser": (Denoiser, lambda n: (torch.randn(1, 4 * n),), -1),
     "codes": (Codes, lambda n: (torch.randint(7, (2, n)),), -1),
 }
 

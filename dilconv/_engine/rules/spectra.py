@@ -57,8 +57,7 @@ def _parts(x: Any) -> tuple[Any, Any]:
     return _part(x, 0), _part(x, 1)
 
 
-def _joined(real: Value, imaginary: Value, shape: Any = None) -> Value:
-    shape = real.shape if shape is None else shape
+def _joined(real: Value, imaginary: Value, shape: Any) -> Value:
     return concatenate([reshape(steps.expand(x, shape), (1, *shape)) for x in (real, imaginary)], 0)
 
 
@@ -207,6 +206,7 @@ def lower(name: str, result: Any, given: dict[str, Any]) -> Value:
     if name in _LINEAR and result.dtype.is_complex and not isinstance(given.get("alpha"), complex):
         real, operands = Type(result.shape, torch.float32), _OPERANDS & set(given)
         halves = [given | {key: _part(given[key], which) for key in operands} for which in (0, 1)]
-        return _joined(*(RULES[name](result=real, **half) for half in halves), shape=result.shape)
-    y = _of_elements(name, given)
-    return _joined(*y, shape=result.shape) if result.dtype.is_complex else y
+        y: Any = [RULES[name](result=real, **half) for half in halves]
+    else:
+        y = _of_elements(name, given)
+    return _joined(y[0], y[1], result.shape) if result.dtype.is_complex else y
