@@ -19,6 +19,8 @@ struct Caches {
   Index level2 = 1 << 20;
   Index level3 = 32 << 20;
   int level3_cores = 8;  // that share one level 3 cache
+  // As on Intel's servers, where a line crosses a mesh from level 3, and from another core alike.
+  bool is_level3_slow = false;
 
   bool operator==(const Caches&) const = default;
 };

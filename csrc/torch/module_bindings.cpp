@@ -46,7 +46,7 @@ void bind_options(py::module_& module) {
           },
           [](Options& options, const CacheSizes& sizes) {
             const auto [level1, level2, level3, cores] = sizes;
-            options.caches = {level1, level2, level3, cores};
+            options.caches = {level1, level2, level3, cores, options.caches.is_level3_slow};
           })
       .def_readwrite("libraries", &Options::libraries)
       .def_readwrite("vendor_first", &Options::vendor_first)

@@ -1,6 +1,6 @@
 // The cost model: cycles on one core that issues two vector multiply-adds a cycle.
 // Its coefficients, here and in the drivers, are fitted to timings. Only the ranking of plans
-// matters, so one set serves every processor.
+// matters, so one set serves every processor, but for what a slow level 3 cache changes.
 #pragma once
 
 #include <algorithm>
@@ -26,12 +26,6 @@ inline int workers_for(const Conv& conv, const Settings& settings) {
   // Reading a weight takes as long as multiplying a few positions by it.
   const double work = (conv.outputs() + 3) * conv.groups * conv.out_channels * per_output;
   return workers_worth_waking(work, settings.threads);
-}
-
-// The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
-inline double cycles_per_byte(const Caches& caches, double footprint) {
-  const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
-  return (3 * past(core_cache_bytes(caches)) + 10 * past(shared_cache_bytes(caches))) / 64;
 }
 
 // Elapsed cycles when `tasks` equal tasks share `cycles` of work.

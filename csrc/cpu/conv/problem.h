@@ -25,8 +25,9 @@ inline bool spreads(const Strides& strides, Index channels) {
 // within a group only.
 struct Conv : ConvProblem {
   Index weight_group = 0;
-  bool strided = false;  // as posed, though its phases are not
-  Caches caches{};       // that it is planned for; set by Driver
+  bool strided = false;       // as posed, though its phases are not
+  Caches caches{};            // that it is planned for; set by Driver
+  bool fetches_ahead = true;  // of staging, where a tensor is too large for the core's cache
   // Only in the result of to_upsampling(): the axes of the convolution that it transposes.
   std::optional<std::array<Axis, kAxes>> transposes{};
 

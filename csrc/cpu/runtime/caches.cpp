@@ -9,6 +9,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "cpu/runtime/isa.h"
+
 namespace dilconv::cpu {
 namespace {
 
@@ -88,7 +90,11 @@ Caches read_caches(const std::string& processor_folder) {
 }
 
 const Caches& machine_caches() {
-  static const Caches caches = detect();
+  static const Caches caches = [] {
+    Caches found = detect();
+    found.is_level3_slow = has_mesh();
+    return found;
+  }();
   return caches;
 }
 
@@ -106,6 +112,12 @@ double shared_cache_bytes(const Caches& caches) {
   const double share =
       std::min(0.28 * caches.level3, 4.5 * kMiB * std::max(caches.level3_cores, 2));
   return std::max(share, core_cache_bytes(caches));
+}
+
+double cycles_per_byte(const Caches& caches, double footprint) {
+  const auto past = [&](double size) { return std::clamp(footprint / size - 0.5, 0.0, 1.0); };
+  const double level3 = caches.is_level3_slow ? 8 : 3, memory = caches.is_level3_slow ? 12 : 10;
+  return (level3 * past(core_cache_bytes(caches)) + memory * past(shared_cache_bytes(caches))) / 64;
 }
 
 }  // namespace dilconv::cpu

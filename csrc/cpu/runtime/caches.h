@@ -17,6 +17,9 @@ Caches read_caches(const std::string& processor_folder);
 double core_cache_bytes(const Caches& caches);
 double shared_cache_bytes(const Caches& caches);
 
+// The cycles to move one byte of a buffer that is `footprint` bytes large, beyond the core's cache.
+double cycles_per_byte(const Caches& caches, double footprint);
+
 // Whether an operand of this size is unlikely to be in the core's cache, and so worth prefetching.
 inline bool is_far(const Caches& caches, double bytes) {
   return bytes > 0.285 * core_cache_bytes(caches);

@@ -27,9 +27,13 @@ bool has_int8_dot(Isa isa) { return isa == Isa::avx512 && __builtin_cpu_supports
 
 bool halves_wide_vectors() { return __builtin_cpu_is("amdfam19h"); }
 
+bool has_mesh() { return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bw"); }
+
 #elif defined(__aarch64__)
 
 bool halves_wide_vectors() { return false; }
+
+bool has_mesh() { return false; }
 
 std::vector<Isa> available_isas() { return {Isa::generic, Isa::neon}; }
 
@@ -49,6 +53,7 @@ std::vector<Isa> available_isas() { return {Isa::generic}; }
 bool has_bfloat16_dot(Isa) { return false; }
 bool has_int8_dot(Isa) { return false; }
 bool halves_wide_vectors() { return false; }
+bool has_mesh() { return false; }
 
 #endif
 

@@ -81,6 +81,7 @@ char* as_bytes(const void* tensor) { return static_cast<char*>(const_cast<void*>
 }  // namespace
 
 bool lies_far(const Conv& conv, ConvBuffer tensor) {
+  if (!conv.fetches_ahead) return false;
   const double values = tensor == kInput ? 1.0 * conv.in_channels * conv.input_cells()
                                          : 1.0 * conv.out_channels * conv.output_cells();
   const double bytes = values * conv.batch * conv.groups * element_size(conv.dtype);

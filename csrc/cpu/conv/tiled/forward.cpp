@@ -81,14 +81,17 @@ struct Forward : Domain {
   // in the products are fetched ahead, and mostly hidden.
   double batch_cycles(double input_byte, double weight_byte, double output_byte) const {
     return batch_product_cycles() + output_cycles() / batches +
-           0.31 * 4 * group_weights_size() * weight_byte +
-           panels.count * (0.17 * input_bytes * input_byte +
+           weight_wait * 4 * group_weights_size() * weight_byte +
+           panels.count * (input_wait * input_bytes * input_byte +
                            (0.17 * slabs() + 1.3) * output_bytes * output_byte);
   }
   double weighing_cycles(double weight_byte) const {
     return frozen ? 0 : weight_transform_cycles() + 4.0 * group_weights_size() * weight_byte;
   }
 
+  // The share of the time to fetch an operand that a product does not hide.
+  double weight_wait = conv.caches.is_level3_slow ? 0.6 : 0.31;
+  double input_wait = conv.caches.is_level3_slow ? 0.4 : 0.17;
   bool far_inputs = is_far(conv.caches, 4.0 * slabs() * slab_size());
   // Of an average batch: all its inputs, and one panel of its outputs.
   double input_bytes = filled_bytes(slabs() * slab_size());
@@ -218,12 +221,13 @@ struct ByPoints : Forward {
     const double entering =
         (input_cycles() + weighings * weighing_cycles(byte)) / batches + 0.77 * input_bytes * byte;
     const double multiplying = batch_product_cycles(splits) +
-                               0.31 * 4 * group_weights_size() * weight_byte +
+                               weight_wait * 4 * group_weights_size() * weight_byte +
                                0.31 * (input_bytes + stages.count * all_outputs) * byte;
     const double leaving = output_cycles() / batches + all_outputs * byte;
     const double entries = blocks_per_batch * stages.width +
                            (frozen ? 0 : panels.count * weight_parts({0, stage_slabs}));
-    cycles = conv.groups * batches *
+    // Each operand is read by one core alone, and in order, which a slow level 3 rewards.
+    cycles = (conv.caches.is_level3_slow ? 0.85 : 1) * conv.groups * batches *
              (stages.count *
                   (elapsed(entering / stages.count, entries, workers) +
                    elapsed(multiplying / stages.count, points * panels.count * splits, workers)) +

@@ -252,6 +252,7 @@ struct RowsForward : Rows {
     const int workers = workspace.workers();
     cycles = elapsed(moving_cycles() + conv.groups * strip_count / together * batch,
                      sets.count * blocking.count(), workers);
+    if (conv.caches.is_level3_slow) cycles *= 1.15;  // the staged blocks spill into it
     if (frozen) return;
     cycles += elapsed(conv.groups * weight_transform_cycles(), all_weights_size() / weights_size(),
                       workers);

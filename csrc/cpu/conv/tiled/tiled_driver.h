@@ -37,7 +37,10 @@ struct Worker {
 
 struct TiledDriver : Driver<float> {
   TiledDriver(const Conv& problem, const Settings& settings)
-      : Driver(problem, settings), tile_kernels(tile_kernels_for(settings.isa)) {}
+      : Driver(problem, settings), tile_kernels(tile_kernels_for(settings.isa)) {
+    // Slow fetches would hold up the transforms' own traffic with level 2.
+    conv.fetches_ahead = !conv.caches.is_level3_slow;
+  }
 
   template <class Body>
   void as_worker(const Run& run, int index, const Body& body) const {

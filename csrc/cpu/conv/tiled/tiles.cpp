@@ -15,6 +15,7 @@ constexpr Index kMostPieces = 128;
 constexpr double kFftAmplification = 1.5;
 // Below this many taps no FFT saves more than Winograd does. Longer ones outgrow the nearest cache.
 constexpr Index kFewestFftTaps = 5, kLongestTileFft = 512, kMostTilePoints = 1152;
+constexpr int kMostPackedOutputsPerTap = 10;
 
 using winograd::Points, winograd::Polynomial, winograd::points;
 
@@ -235,6 +236,12 @@ std::vector<Tile> tiles_for_any_size(const Conv& conv, const TileSearch& search)
     axis = axis.taps == 1 ? Axis{} : Axis{cells, cells, axis.taps, 1, dilation};
   }
   std::vector<Tile> tiles = promising_tiles(large, search, SIZE_MAX);
+  // A longer FFT saves few products, and its spectra crowd the cache.
+  std::erase_if(tiles, [](const Tile& tile) {
+    return std::ranges::any_of(tile.axes, [](const AxisTile& axis) {
+      return axis.fft && axis.outputs > kMostPackedOutputsPerTap * axis.taps;
+    });
+  });
   if (search.vectors == Vectors::along_rows && conv.axes[2].dilation >= conv.axes[2].output) {
     std::erase_if(tiles, [](const Tile& tile) { return tile.axes[2].taps > 1; });
   }
