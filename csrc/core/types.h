@@ -40,6 +40,10 @@ DILCONV_HOST_DEVICE constexpr int element_size(DType dtype) {
   }
 }
 
+DILCONV_HOST_DEVICE constexpr bool is_half(DType dtype) {
+  return dtype == DType::bfloat16 || dtype == DType::float16;
+}
+
 // These round toward the named infinity for either sign of `value`; `divisor` is positive.
 DILCONV_HOST_DEVICE constexpr Index floor_div(Index value, Index divisor) {
   return value / divisor - (value % divisor < 0);

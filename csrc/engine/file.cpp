@@ -143,6 +143,7 @@ SavedModel::SavedModel(const File& file)
   } catch (const ArgumentError& error) {
     Words::damaged(error.what());
   }
+  if (std::ranges::any_of(types, is_half, &Type::dtype)) Words::damaged("it holds a half type");
   for (const Input& input : program.inputs) {
     Port& port = inputs.emplace_back(Port{input.name, input.dtype, {}});
     for (const Index size : input.sizes) {
@@ -154,7 +155,7 @@ SavedModel::SavedModel(const File& file)
     const auto& [name, value, order] = program.outputs[i];
     const auto agree = [](Index stated, Index found) { return stated < 0 || stated == found; };
     if (!std::ranges::equal(results[i], types[value].shape, agree) ||
-        !std::ranges::is_sorted(order))
+        order != memory_order(results[i].size(), false))
       Words::damaged(sentence("output ", quoted(name), " has another shape or order"));
     outputs.push_back({name, types[value].dtype, results[i]});
   }

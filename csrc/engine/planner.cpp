@@ -10,7 +10,7 @@ const StepRule& rule_of(StepKind kind) {
   static const StepRule* const kRules[] = {
       &kPermute, &kSlice, &kReshape, &kExpand,  &kUnfold,      &kConcatenate, &kConvolve,
       &kPool,    &kMap,   &kConvert, &kFold,    &kNormMoments, &kLayerNorm,   &kResize,
-      &kLookup,  &kCount, &kRecur,   &kFourier, &kNoise};
+      &kLookup,  &kCount, &kRecur,   &kFourier, &kNoise,       &kTake,        &kWeightGrad};
   static_assert(std::size(kRules) == std::size(kStepNames));
   return *kRules[static_cast<int>(kind)];
 }
@@ -45,6 +45,10 @@ const Type& Site::type(Index input) const { return planner.types[value(input)]; 
 const Shape& Site::floats(Index input) const {
   require(type(input).dtype == DType::float32, "it takes float32");
   return type(input).shape;
+}
+
+const Shape& Site::computed(Index input) const {
+  return is_half(type(input).dtype) ? type(input).shape : floats(input);
 }
 
 const View& Site::view(Index input) const { return *planner.views[value(input)]; }
@@ -131,9 +135,10 @@ Planner::Planner(const Program& planned, std::span<const View> inputs, const Con
     }
   }
   for (const Output& each : program.outputs) {
-    if (std::ssize(each.order) != types[each.value].rank())
+    if (!each.order.empty() && std::ssize(each.order) != types[each.value].rank())
       Words::damaged("an output's order has another rank");
     readers[each.value].push_back(-1);
+    output_orders_.push_back(each.order);
   }
 }
 
@@ -148,9 +153,10 @@ void Planner::plan(Schedule& schedule) {
     });
   }
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
-    schedule.outputs.push_back(output(i));
-    copy(program.outputs[i].value - program.first_result(), *views[program.outputs[i].value],
-         output(i));
+    const View& view = *views[program.outputs[i].value];
+    schedule.outputs.push_back(
+        output(i, view.is_plain() ? view.order() : memory_order(view.rank(), false)));
+    copy(program.outputs[i].value - program.first_result(), view, schedule.outputs.back());
   }
   finish_convolutions(*this);
   join_in_strips(*this);
@@ -161,11 +167,11 @@ void Planner::plan(Schedule& schedule) {
   schedule.calls = std::move(calls);
 }
 
-View Planner::output(std::size_t number) const {
-  const Output& each = program.outputs[number];
-  const auto& [dtype, shape] = types[each.value];
-  return {
-      dtype, shape, dense(shape, each.order), {static_cast<int>(program.first_result() + number)}};
+View Planner::output(std::size_t number, const DimOrder& wish) {
+  DimOrder& order = output_orders_[number];
+  if (order.empty()) order = wish;
+  const auto& [dtype, shape] = types[program.outputs[number].value];
+  return {dtype, shape, dense(shape, order), {static_cast<int>(program.first_result() + number)}};
 }
 
 View Planner::scratch(const Type& type, const DimOrder& order) {
@@ -194,7 +200,7 @@ bool Planner::has_destination(Index value, int depth) const {
 View Planner::place(Index value, const DimOrder& order, int depth) {
   if (views[value]) return *views[value];  // a concatenation that has a part already
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
-    if (program.outputs[i].value == value) return *(views[value] = output(i));
+    if (program.outputs[i].value == value) return *(views[value] = output(i, order));
   }
   for (const Index reader : has_destination(value, depth) ? readers[value] : std::vector<Index>{}) {
     const Site site(*this, reader);
@@ -224,9 +230,10 @@ View Planner::as_dense(const Site& site, const View& view, const DimOrder& order
 
 void Planner::copy(Index step, const View& from, const View& to) {
   if (from.is(to) || element_count(to.shape) == 0) return;
-  const bool floats = from.dtype == DType::float32 && to.dtype == DType::float32;
+  const bool floats = from.dtype == to.dtype && (to.dtype == DType::float32 || is_half(to.dtype));
   add(step,
-      floats ? cpu::plan_pointwise({to.shape, {from.strides, to.strides}}, settings)
+      floats ? cpu::plan_pointwise(
+                   {to.shape, {{from.dtype, from.strides}}, {{to.dtype, to.strides}}}, settings)
              : cpu::plan_conversion(to.shape, from.dtype, from.strides, to.dtype, to.strides,
                                     settings),
       {from, to});

@@ -28,6 +28,8 @@ class Site {
   const Type& type(Index input) const;
   // The shape of an input that must be float32.
   const Shape& floats(Index input) const;
+  // Of one that may be a half type too, which is computed in float32.
+  const Shape& computed(Index input) const;
   // In the second round.
   const View& view(Index input) const;
   const Type& result() const;
@@ -53,9 +55,10 @@ struct StepRule {
 // In steps/.
 extern const StepRule kPermute, kSlice, kReshape, kExpand, kUnfold, kConcatenate, kConvolve, kPool,
     kMap, kConvert, kFold, kNormMoments, kLayerNorm, kResize, kLookup, kCount, kRecur, kFourier,
-    kNoise;
+    kNoise, kTake, kWeightGrad;
 
-// A convolution whose kernel is chosen once all are known, and the packing budget is shared out.
+// A convolution, or its weight gradient, whose kernel is chosen once all are known, and the packing
+// budget is shared out.
 struct Convolution {
   Index step;
   Arguments arguments;
@@ -110,10 +113,12 @@ class Planner {
  private:
   View place(Index value, const DimOrder& order, int depth);
   bool has_destination(Index value, int depth) const;
-  View output(std::size_t number) const;
+  // `wish` is its order, unless that is settled.
+  View output(std::size_t number, const DimOrder& wish);
 
   int first_scratch_;
   std::vector<std::size_t> scratch_bytes_;
+  std::vector<DimOrder> output_orders_;
 };
 
 Call call_of(BoundPlan, Note);

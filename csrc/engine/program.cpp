@@ -6,10 +6,7 @@ namespace dilconv::engine {
 namespace {
 
 DType read_dtype(Words& words) {
-  const auto dtype =
-      static_cast<DType>(words.number(0, static_cast<Index>(DType::boolean), "a dtype"));
-  if (dtype == DType::bfloat16 || dtype == DType::float16) Words::damaged("it holds a half type");
-  return dtype;
+  return static_cast<DType>(words.number(0, static_cast<Index>(DType::boolean), "a dtype"));
 }
 
 DimOrder read_order(Words& words) {

@@ -37,11 +37,13 @@ enum class StepKind {
   recur,
   fourier,
   noise,
+  take,
+  weight_grad,
 };
-constexpr const char* kStepNames[] = {"permute",     "slice",    "reshape",    "expand", "unfold",
-                                      "concatenate", "convolve", "pool",       "map",    "convert",
-                                      "fold",        "moments",  "layer_norm", "resize", "lookup",
-                                      "count",       "recur",    "fourier",    "noise"};
+constexpr const char* kStepNames[] = {
+    "permute", "slice", "reshape", "expand",  "unfold",  "concatenate", "convolve",
+    "pool",    "map",   "convert", "fold",    "moments", "layer_norm",  "resize",
+    "lookup",  "count", "recur",   "fourier", "noise",   "take",        "weight_grad"};
 
 // An integer that follows from the inputs' shapes. `a` and `b` are earlier sizes, except that a
 // `number` is a, `of_input` is axis b of input a, and the b of `scale` is a double's bits.
@@ -77,7 +79,7 @@ struct Constant {
 struct Output {
   std::string name;
   Index value;
-  DimOrder order;
+  DimOrder order;  // if empty, the planner chooses
 };
 
 struct Program {

@@ -1,7 +1,7 @@
 """`torch.compile(backend="dilconv")`, and the backend of `fuse(model)`.
 
-Dynamo loads this module through an entry point; `import dilconv` does not. Inference in float32 on
-the CPU runs on the engine. For the rest, Inductor generates the code around our ops.
+Dynamo loads this module through an entry point; `import dilconv` does not. Graphs on the CPU run on
+the engine. For float64 and other devices, Inductor generates the code around our ops.
 """
 
 import collections
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dilconv._compile import inference, weights
+from dilconv._compile import native, weights
 from dilconv._runtime import planning, private
 
 _KERNEL_WORDS = re.compile(r"conv(?!ert)|pool")
@@ -97,7 +97,7 @@ def for_fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[
         return module.forward
     stored = weights.find_stored(module, example_inputs)
     return _finished(
-        inference.compile_inference(module, example_inputs, stored), module, example_inputs
+        native.compile_inference(module, example_inputs, stored), module, example_inputs
     )
 
 
@@ -124,8 +124,11 @@ def backend(
         for node in module.graph.nodes
         if node.op.startswith("call")
     )
-    if is_ours and not trains and inference.suits_engine(module):
-        compiled = inference.compile_inference(module, example_inputs, stored)
+    is_native = is_ours and native.suits_engine(module)
+    if is_native and trains:
+        compiled = native.compile_training(module, example_inputs)
+    elif is_native:
+        compiled = native.compile_inference(module, example_inputs, stored)
     else:
         from dilconv._compile.inductor import compile_with_inductor  # which takes seconds
 

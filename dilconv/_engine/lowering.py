@@ -15,6 +15,7 @@ from dilconv._engine.sizes import Sizes
 from dilconv._engine.steps import Size, Value, require
 from dilconv._engine.words import Output
 from dilconv._passes import edges, nodes
+from dilconv._runtime import private
 from dilconv._runtime.library import native
 
 _PATH_STEP = re.compile(r"\['([^']*)'\]|[\[.](\w+)|, '([^']*)'\)")
@@ -75,6 +76,14 @@ def _type_of(fake: Any) -> Any:
     return Type(tuple(map(size_of, fake.shape)), fake.dtype)
 
 
+def _narrowed(result: Any, wanted: Any) -> Any:
+    if isinstance(result, list):
+        return [*map(_narrowed, result, wanted)]
+    return (
+        steps.convert(result, wanted.dtype) if result and wanted.dtype in steps.HALVES else result
+    )
+
+
 class Lowering:
     """The steps of one native program. A node that is read without being added is an input."""
 
@@ -106,6 +115,7 @@ class Lowering:
             shape, dtype = _type_of(nodes.value(node))
             stored = Value(kind, shape, dtype, source=node, layer="")
             require(not nodes.has_data_dependent_size(nodes.value(node)), "a size depends on data")
+            require(not (self._is_saved and dtype in steps.HALVES), "it has values of a half type")
             if is_complex(node):
                 require(kind == "input" and not self._is_saved, "it takes a complex tensor as is")
                 stored.shape, stored.dtype = (*stored.shape, 2), torch.float32
@@ -155,12 +165,15 @@ class Lowering:
         )
         given: Any = fx.map_arg(nodes.arguments(node), self._operand)
         wanted = _type_of(nodes.value(node))
+        fakes = private.tree_leaves([*map(nodes.value, (node, *node.all_input_nodes))])
+        is_half = any(getattr(fake, "dtype", None) in steps.HALVES for fake in fakes)
+        require(not (is_half and (self._is_saved or is_spectral)), "it has values of a half type")
         if is_spectral:
             result: Any = spectra.lower(name, wanted, given)
         else:
             require(not any(isinstance(x, complex) for x in given.values()), "it is complex")
             lower = functools.partial(sequences.noise, name) if is_noise else RULES[name]
-            result = lower(result=wanted, **given)
+            result = _narrowed(lower(result=wanted, **given), wanted)
         made = [each for each in (result if isinstance(result, list) else [result]) if each]
         for value in steps.ancestors(made, lambda each: each.layer is not None):
             for size in value.sizes:

@@ -11,12 +11,15 @@ from dilconv._engine import lowering, steps, words
 from dilconv._engine.region import Region
 from dilconv._engine.sizes import linear_symbol
 from dilconv._passes import edges, nodes
-from dilconv._passes.chain import Chain, chains
+from dilconv._passes.chain import WEIGHT_GRAD, Chain, chains
 from dilconv._passes.nodes import aten
 from dilconv._runtime import planning
 from dilconv._runtime.library import native
 
 _SILENT = ("copy_", "set_", "_assert", "sym_constrain")  # bookkeeping, not worth a row in `explain`
+# A region holds all its inputs until it ends. So a backward pass is cut into about this many, each
+# of which holds at least so many elements.
+_BACKWARD_REGIONS, _FEWEST_HELD = 12, 1 << 20
 
 
 def laid_out(tensor: Tensor, order: list[int]) -> Tensor:
@@ -35,8 +38,9 @@ def _of_length(length: int) -> Tensor:
 
 
 class Partition:
-    """`run(bind(constants), *inputs)` computes the graph. `constants` are its first placeholders.
+    """`run(bind(constants), inputs)` computes the graph. `constants` are its first placeholders.
 
+    It empties the list of inputs, so that a backward pass frees what was saved as it goes.
     Views and arithmetic on sizes belong to no side: each is done wherever it is read.
     """
 
@@ -51,7 +55,13 @@ class Partition:
         self._done: set[fx.Node] = set()
         self._region = lowering.Lowering(self._constants)
         self._reports: list[planning.Choice] = []
-        self._weights = sum(map(_weight_count, {Chain.of(n).weight for n in chains(self._source)}))
+        self._weights = sum(map(_element_count, {Chain.of(n).weight for n in chains(self._source)}))
+        given = [n for n in self._source.find_nodes(op="placeholder") if n not in self._constants]
+        inputs = self._graph.placeholder("inputs")
+        for number, node in enumerate(sorted(given)):
+            self._copies[node] = self._graph.call_function(operator.getitem, (inputs, number))
+        self._graph.call_method("clear", (inputs,))
+        most_held = max(sum(map(_element_count, given)) // _BACKWARD_REGIONS, _FEWEST_HELD)
         for node in self._source.nodes:
             if node in self._constants or node in self._done or lowering.is_free(node):
                 continue
@@ -59,22 +69,27 @@ class Partition:
             if not (is_native and is_op and self._adds(node)):
                 self._leave_to_torch(node)
             self._done.add(node)
+            if (
+                node.target is WEIGHT_GRAD
+                and sum(map(_element_count, self._region.stored)) > most_held
+            ):
+                self._end_region()
         self._run = fx.GraphModule(module, self._graph).forward
 
     def bind(self, constants: Sequence[Tensor]) -> list[Any]:
         return [binder(constants) for binder in self._binders]
 
-    def run(self, bound: list[Any], *inputs: Any) -> Any:
+    def run(self, bound: list[Any], inputs: list[Any]) -> Any:
         for left in self._reports if planning.recordings else ():
             planning.record(left)
-        return self._run(bound, *inputs)
+        return self._run(bound, inputs)
 
     def _adds(self, node: fx.Node) -> bool:
         count = len(self._region.added)
         try:
             self._region.add(node)
         except steps.UnsupportedError as reason:
-            if not nodes.name(node).startswith(_SILENT):
+            if not (nodes.name(node).startswith(_SILENT) or _reports_itself(node)):
                 fakes = filter(torch.is_tensor, map(nodes.value, node.all_input_nodes))
                 shapes = ", ".join("x".join(map(str, fake.shape)) for fake in fakes)
                 name, layer = nodes.name(node) or str(node.target), lowering.layer_of(node)
@@ -130,7 +145,7 @@ class Partition:
         inputs |= self._missing_sizes(values, inputs)
         data, constants, layers = words.write([("", value) for value in inputs], outputs)
         own = {value.inputs[1] for value in values if value.kind == "convolve"}
-        share = sum(_weight_count(value.source) for value in own) / max(self._weights, 1)
+        share = sum(_element_count(value.source) for value in own) / max(self._weights, 1)
         unbound = Region(data, layers, int(share * native.SHARED_PACKING_BYTES))
         sources: list[Any] = [
             self._constants.get(value.source, value.source) for value in constants
@@ -171,8 +186,8 @@ class Partition:
         return found
 
 
-def _weight_count(weight: Any) -> int:
-    fake = nodes.value(weight)
+def _element_count(node: Any) -> int:
+    fake = nodes.value(node)
     return (
         nodes.example(fake.numel())
         if isinstance(fake, Tensor) and not nodes.has_data_dependent_size(fake)
@@ -180,6 +195,11 @@ def _weight_count(weight: Any) -> int:
     )
 
 
+def _reports_itself(node: fx.Node) -> bool:
+    return nodes.is_ours(node) and nodes.name(node) != "interpolate"
+
+
 def _order_of(node: fx.Node) -> list[int]:
     marks = [reader for reader in node.users if reader.target is edges.edge]
-    return nodes.order(nodes.value([*marks, node][0]))
+    is_free = not marks and edges.takes_any_strides(node) and not lowering.is_complex(node)
+    return [] if is_free else nodes.order(nodes.value([*marks, node][0]))

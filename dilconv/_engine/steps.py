@@ -1,10 +1,11 @@
 """A graph of native steps, built by calling functions on `Value`s.
 
 docs/file-format.md has each step's arguments. Sizes are integers or sympy expressions. Truth values
-are held as float32 ones and zeros.
+are held as float32 ones and zeros. Half types are computed in float32, and rounded where stored.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from dilconv._runtime.library import native
 
 Size = Any
 _FOLDS = ("sum", "mean", "max", "min", "argmax", "argmin")
+VIEWS = ("permute", "slice", "reshape", "expand", "unfold")
+HALVES = (torch.bfloat16, torch.float16)
+IDENTITY = native.FUNCTIONS.index("none")
 
 
 class UnsupportedError(Exception):
@@ -40,6 +44,12 @@ class Value:
     reals: Sequence[float] = ()
     source: Any = None  # what stands behind an input or a constant: a node, or a tensor
     layer: str | None = None
+    is_rounded: bool = False  # a map of a half type whose readers must get it as it is stored
+    serial: int = dataclasses.field(default_factory=itertools.count().__next__)
+
+    @property
+    def tensors(self) -> list["Value"]:
+        return [x for x in self.inputs if isinstance(x, Value)]
 
     @property
     def rank(self) -> int:
@@ -83,42 +93,68 @@ def _held_as(dtype: torch.dtype) -> torch.dtype:
 
 
 def convert(x: Value, dtype: torch.dtype) -> Value:
-    return x if x.dtype == dtype else Value("convert", x.shape, dtype, [x], [dtype_number(dtype)])
+    if x.dtype == dtype:
+        return x
+    if not (x.dtype in HALVES or dtype in HALVES):
+        return Value("convert", x.shape, dtype, [x], [dtype_number(dtype)])
+    require(x.dtype != torch.float64, "it has float64 values")
+    mapped = Value("map", x.shape, dtype if dtype in HALVES else torch.float32, [_operand(x)])
+    mapped.numbers = [IDENTITY]
+    return convert(mapped, dtype)
 
 
 def dtype_number(dtype: torch.dtype) -> int:
     name = str(dtype).removeprefix("torch.")
-    require(
-        name in native.DTYPES and "16" not in name.replace("int16", ""), f"it has {name} values"
-    )
+    require(name in native.DTYPES, f"it has {name} values")
     return native.DTYPES.index(name)
+
+
+def _operand(x: Any) -> Any:
+    if isinstance(x, Value):
+        return x if x.dtype in HALVES else convert(x, torch.float32)
+    return float(x) if isinstance(x, int | float) else filled(x, ())
+
+
+def _broadcast(inputs: Sequence[Any]) -> tuple[Size, ...]:
+    shapes = [x.shape for x in inputs if isinstance(x, Value)]
+    return tuple(
+        next((s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1), 1)
+        for axis in range(-max(map(len, shapes)), 0)
+    )
 
 
 def apply(function: str, *operands: Any) -> Value:
     """One of csrc/core/functions.h's, with broadcasting. An operand is a Value, number or size."""
-    inputs = [
-        float(x) if isinstance(x, int | float)
-        else convert(x, torch.float32) if isinstance(x, Value)
-        else filled(x, ())
-        for x in operands
-    ]  # fmt: skip
+    inputs = [*map(_operand, operands)]
     if not any(isinstance(x, Value) for x in inputs):
         inputs[0] = filled(inputs[0], ())
-    shapes = [x.shape for x in inputs if isinstance(x, Value)]
-    shape = [
-        next((s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1), 1)
-        for axis in range(-max(map(len, shapes)), 0)
-    ]
-    return Value("map", tuple(shape), torch.float32, inputs, [native.FUNCTIONS.index(function)])
+    small = [x.inputs[0] if getattr(x, "kind", "") == "expand" else x for x in inputs]
+    numbers = [native.FUNCTIONS.index(function)]
+    return expand(
+        Value("map", _broadcast(small), torch.float32, small, numbers), _broadcast(inputs)
+    )
 
 
 def fold(reduction: str, x: Value, axes: Sequence[int]) -> Value:
     """The axes stay, with size 1."""
+    require(x.rank, "it reduces a number")
     axes = [axis % x.rank for axis in axes]
     require(all(x.shape[axis] != 0 for axis in axes), "it reduces nothing")
+    if x.kind == "permute":  # which would keep it apart from the map before
+        return permute(fold(reduction, x.inputs[0], [x.numbers[a] for a in axes]), x.numbers)
+    is_stack = x.kind == "concatenate" and len(x.inputs) == x.shape[x.numbers[0]]
+    if is_stack and reduction == "sum" and axes == list(x.numbers):
+        return sum(x.inputs[1:], x.inputs[0])
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     numbers = _FOLDS.index(reduction), sum(1 << axis for axis in axes)
-    return Value("fold", shape, torch.int64 if "arg" in reduction else x.dtype, [x], numbers)
+    source = x if reduction in ("sum", "mean") else convert(x, torch.float32)
+    dtype = torch.int64 if "arg" in reduction else torch.float32
+    return Value("fold", shape, dtype, [source], numbers)
+
+
+def is_sum(value: Value) -> bool:
+    """Or a mean."""
+    return value.kind == "fold" and _FOLDS[value.numbers[0]] in ("sum", "mean")
 
 
 def permute(x: Value, axes: Sequence[int]) -> Value:
@@ -161,14 +197,12 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
 
 
 def ancestors(results: Sequence[Value], is_known: Any = lambda _: False) -> list[Value]:
-    """With the results, each after its inputs. The search ends at values that are known."""
-    found: dict[Value, None] = {}
-    pending = [(value, False) for value in reversed(results)]
+    """With the results, in the order of their making. The search ends at values that are known."""
+    found: set[Value] = set()
+    pending = list(results)
     while pending:
-        value, is_ready = pending.pop()
-        if is_ready:
-            found[value] = None
-        elif value not in found and not is_known(value):
-            pending.append((value, True))
-            pending += [(x, False) for x in reversed(value.inputs) if isinstance(x, Value)]
-    return list(found)
+        value = pending.pop()
+        if value not in found and not is_known(value):
+            found.add(value)
+            pending += value.tensors
+    return sorted(found, key=lambda value: value.serial)

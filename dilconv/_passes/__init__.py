@@ -22,7 +22,7 @@ from dilconv._passes import (
     padding,
     pools,
     prologue,
-    reductions,
+    recomputation,
     statistics,
 )
 
@@ -40,30 +40,38 @@ def rewrite(graph: fx.Graph, runner: Runner) -> None:
         runner == "engine" or any(map(_has_work, graph.nodes))
     ):
         return
-    compiled = runner == "inductor"
+    compiled, trains = runner == "inductor", any(map(nodes.is_backward, graph.nodes))
     identities.remove_restridings(graph)
     edges.mark_edges(graph)
     identities.remove_identities(graph)
     convolutions.adopt_convolutions(graph)
     pools.adopt_pools(graph)
+    identities.read_sizes_at_their_source(graph)
     causality.mark_causal_axes(graph)
     if runner == "engine":
-        linears.adopt_linears(graph)
+        (linears.sink_permutations if trains else linears.adopt_linears)(graph)
     if not compiled:
         statistics.adopt_statistics(graph)
     padding.fold_padding(graph)
-    gradients.fuse_activation_gradients(graph)
+    if compiled:
+        gradients.fuse_activation_gradients(graph)
+    elif trains and not has_checkpoints(graph):
+        recomputation.recompute_in_backward(graph)
     epilogue.fold_epilogues(graph)
     graph.eliminate_dead_code()
     prologue.fold_prologues(graph, compiled=compiled)
     graph.eliminate_dead_code()
     if not compiled:
-        crops.skip_cropped_cells(graph)
-    if runner != "engine":
+        (recomputation.save_written_inputs if trains else crops.skip_cropped_cells)(graph)
+    if runner == "engine":
+        layout.choose_written_layouts(graph)
+    else:
         layout.choose_layouts(graph, compiled=compiled)
-    if compiled:
-        reductions.split_reductions(graph)
     graph.eliminate_dead_code()
+
+
+def has_checkpoints(graph: fx.Graph) -> bool:
+    return any("recompute" in node.meta for node in graph.nodes)
 
 
 def _has_work(node: fx.Node) -> bool:

@@ -60,6 +60,7 @@ def _convolution_backward(node: fx.Node, given: dict[str, Any]) -> None:
         if wanted is None:
             continue
         if result.args[1] == 2:
+            build = nodes.Builder(node)  # first, while the gradient is being written
             pair = build(_ours.epilogue_grad.default, grad, None, "none", 0.0, True)
             nodes.replace(result, build.cast(build(operator.getitem, pair, 1), wanted.dtype))
         elif result.args[1] == 1:

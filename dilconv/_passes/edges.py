@@ -15,7 +15,7 @@ from dilconv._passes import nodes, resizing
 
 _UNTAGGED_POINTWISE = {
     *("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "relu6", "softplus"),
-    "_prelu_kernel",
+    *("_prelu_kernel", "threshold", "silu", "gelu"),
 }
 # Besides the pointwise ops, these give the same values for any strides. A `view` becomes a reshape.
 _ANY_STRIDES = {
@@ -37,6 +37,7 @@ _ANY_STRIDES = {
         "constant_pad_nd",
     ),
     *("convolution", "_convolution", "convolution_backward", "_assert_tensor_metadata"),
+    *("glu_backward", "_softmax_backward_data", "_log_softmax_backward_data"),
 }
 _ANY_STRIDES_FAMILIES = (
     *("reflection_pad", "replication_pad"),
@@ -51,7 +52,8 @@ def edge(tensor: Tensor) -> Tensor:
 
 def is_pointwise(node: Any) -> bool:
     name = nodes.name(node)
-    return bool(name) and (torch.Tag.pointwise in node.target.tags or name in _UNTAGGED_POINTWISE)
+    is_listed = name.removesuffix("_backward") in _UNTAGGED_POINTWISE
+    return is_listed or (bool(name) and torch.Tag.pointwise in node.target.tags)
 
 
 def writes(node: fx.Node) -> bool:
@@ -68,6 +70,10 @@ def is_functional(graph: fx.Graph) -> bool:
 
 
 def is_ambiguous_resizing(node: fx.Node) -> bool:
+    if nodes.name(node) == "interpolate":
+        given = nodes.arguments(node)
+        smaller = nodes.value(node if given["is_gradient"] else given["input"])
+        return resizing.is_ambiguous(smaller.shape, given["factors"])
     if "upsample_" not in nodes.name(node) or "backward" in nodes.name(node):
         return False
     given = nodes.arguments(node)
@@ -81,7 +87,7 @@ def takes_any_strides(node: fx.Node) -> bool:
     if not nodes.name(node) or writes(node) or nodes.depends_on_data(node):
         return False
     if nodes.is_ours(node):
-        return True
+        return not is_ambiguous_resizing(node)
     if node.target is torch.ops.aten.view.dtype:
         return False
     name = nodes.name(node)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from dilconv._passes import edges, nodes
@@ -30,6 +31,17 @@ def remove_identities(graph: fx.Graph) -> None:
                 graph.erase_node(node)  # it holds by construction, and would count as a reader
         elif _is_identity(node):
             nodes.replace(node, node.args[0])
+
+
+def read_sizes_at_their_source(graph: fx.Graph) -> None:
+    """A pointwise result that is asked for its size could not fold into its reader."""
+    for node in graph.find_nodes(op="call_function", target=nodes.aten.sym_size.int):
+        while edges.is_pointwise(result := node.args[0]):
+            operands = (x for x in result.all_input_nodes if torch.is_tensor(nodes.value(x)))
+            alike = (x for x in operands if nodes.same_shape(nodes.value(x), nodes.value(result)))
+            if (source := next(alike, None)) is None:
+                break
+            node.update_arg(0, source)
 
 
 def _is_identity(node: Any) -> bool:

@@ -14,7 +14,6 @@ from dilconv._passes.chain import OP
 from dilconv._passes.nodes import aten
 
 _ours = torch.ops.dilconv
-RESAMPLE = "dilconv::resample"  # the backend's interpolation along one axis
 _LEAST_CHANNELS = 8  # fewer leave most of a vector empty, so vectors had better run along rows
 
 
@@ -36,6 +35,12 @@ def choose_layouts(graph: fx.Graph, *, compiled: bool) -> None:
             node = _align_operands(node, moved, copies, compiled)
         nodes.evaluate(node)
         moved.add(node)
+
+
+def choose_written_layouts(graph: fx.Graph) -> None:
+    """For the engine, which follows the strides that it is given, and leaves some of our ops."""
+    for node in filter(nodes.is_ours, graph.nodes):
+        _choose(node)
 
 
 def preferred_order(ndim: int, channels: int) -> list[int]:
@@ -60,23 +65,6 @@ def _choose(node: fx.Node) -> None:
             )
     elif node.target is _ours.avg_pool_backward.default:
         nodes.update(node, channels_last=_is_wide(result))
-    elif _is_resample(node) and not _is_resample(node.args[0]):
-        _convert_while_small(node)
-
-
-def _is_resample(node: Any) -> bool:
-    return nodes.is_ours(node) and node.target.name() == RESAMPLE
-
-
-def _convert_while_small(first: Any) -> None:
-    """An interpolation that ends at an edge takes on the edge's layout before it grows."""
-    last = first
-    while (reader := nodes.sole_reader(last)) and _is_resample(reader):
-        last = reader
-    source, wanted = first.args[0], nodes.value(last)
-    grows = nodes.example(wanted.numel()) > nodes.example(nodes.value(source).numel())
-    if grows and reader and reader.target is edges.edge:
-        first.update_arg(0, nodes.Builder(first).laid_out(source, nodes.order(wanted)))
 
 
 def _align_operands(

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from dilconv._passes import edges, nodes
-from dilconv._passes.chain import OP, Chain
+from dilconv._passes.chain import OP, Chain, chains
 from dilconv._passes.nodes import aten
 
 
@@ -21,6 +21,14 @@ def adopt_linears(graph: fx.Graph) -> None:
             results += [_adopt(node)] if _suits(node) else []
     for result in results:
         _sink(result)
+    graph.eliminate_dead_code()
+
+
+def sink_permutations(graph: fx.Graph) -> None:
+    """For training, where a linear layer is traced as a chain."""
+    for chain in chains(graph):
+        if not nodes.is_backward(chain) and (reader := nodes.sole_reader(chain)):
+            _sink(reader)
     graph.eliminate_dead_code()
 
 
@@ -74,8 +82,12 @@ def _permuted(build: nodes.Builder, node: Any, axes: Sequence[int]) -> fx.Node:
 
 
 def _sink(moved: Any) -> None:
-    while moved.target is aten.permute.default and (reader := nodes.sole_reader(moved)):
-        build, axes = nodes.Builder(reader), moved.args[1]
+    while moved.target is aten.permute.default:
+        readers = [reader for reader in moved.users if not nodes.is_backward(reader)]
+        if len(readers) != 1:
+            return
+        (reader,) = readers
+        build, axes = nodes.Builder(reader), [a % len(moved.args[1]) for a in moved.args[1]]
         if reader.target is aten.permute.default:
             result = _permuted(build, moved, reader.args[1])  # type: ignore[arg-type]
         elif (
@@ -91,7 +103,8 @@ def _sink(moved: Any) -> None:
         else:
             return
         nodes.replace(reader, result)
-        moved.graph.erase_node(moved)
+        if not moved.users:
+            moved.graph.erase_node(moved)
         if result.target is not aten.permute.default or result is moved:
             return
         moved = result

@@ -64,8 +64,14 @@ def squared(node: Any) -> Any:
 
 
 def is_native(tensor: Any) -> bool:
-    """Whether the engine computes with it."""
+    """Whether all of the engine's steps take it."""
     return isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def is_computed(tensor: Any) -> bool:
+    """Whether the engine's expressions and statistics take it."""
+    is_float = getattr(tensor, "dtype", None) in (torch.float32, torch.bfloat16, torch.float16)
+    return is_float and tensor.is_cpu
 
 
 def static(size: Any) -> int | None:
@@ -138,11 +144,19 @@ def sole_reader(node: fx.Node) -> fx.Node | None:
     if len(node.users) != 1:
         return None
     (reader,) = node.users
-    return reader if _is_backward(reader) == _is_backward(node) else None
+    return reader if is_backward(reader) == is_backward(node) else None
 
 
-def _is_backward(node: fx.Node) -> bool:
+def is_backward(node: fx.Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def may_be_saved(node: Any) -> bool:
+    """Whether a backward pass can read it. A caller may write to inputs and results before then."""
+    if is_backward(node) or any(map(is_backward, node.users)):
+        return True
+    shown = (reader.op == "output" or not is_op(reader) for reader in base(node).users)
+    return base(node).op != "placeholder" and not any(shown)
 
 
 def example(size: Any) -> int:

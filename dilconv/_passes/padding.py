@@ -73,6 +73,9 @@ def _reads_instead(node: fx.Node, position: int, source: fx.Node, padding: list[
     given = nodes.arguments(node)
     if given["padding_rule"] != "explicit" or nodes.static(nodes.value(source).numel()) == 0:
         return False
+    is_saved = not nodes.is_backward(node.args[position])  # type: ignore[arg-type]
+    if is_saved and nodes.is_backward(node) and not nodes.may_be_saved(source):
+        return False
     node.update_arg(position, source)
     nodes.update(node, padding=padding)
     return True

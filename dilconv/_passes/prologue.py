@@ -1,11 +1,15 @@
-"""Folds into each chain the scale, shift and activation before it, if only chains read them."""
+"""Folds into each chain the scale, shift and activation before it, if only chains read them.
+
+A weight gradient takes the same prologue as its chain.
+"""
 
 import re
+from typing import Any
 
 from torch import fx
 
 from dilconv._passes import activations, affine, edges, nodes
-from dilconv._passes.chain import OP, Chain, chains
+from dilconv._passes.chain import OP, WEIGHT_GRAD, Chain, chains
 from dilconv._passes.nodes import aten
 
 
@@ -22,33 +26,44 @@ def fold_prologues(graph: fx.Graph, *, compiled: bool) -> None:
         # Inductor does all this for free while it writes a pointwise result.
         if source is input or (compiled and edges.is_pointwise(source) and _is_unshared(source)):
             continue
+        if any(map(nodes.is_backward, readers)) and not (
+            nodes.is_backward(input) or nodes.may_be_saved(source)
+        ):
+            continue
         for reader in readers:
-            chain = Chain.of(reader)
-            chain.input = source
-            build = nodes.Builder(reader)
+            build, changes = nodes.Builder(reader), dict[str, Any](input=source)
             if activation:
-                chain.input_activation, chain.input_slope = activation.name, activation.slope
                 vectors = affine.Vectors(build, source)
-                chain.input_slopes = activation.slopes and vectors(activation.slopes)
-                chain.input_gains = activation.gain and vectors.applied(activation.gain, None)
+                changes |= {
+                    "input_activation": activation.name,
+                    "input_slope": activation.slope,
+                    "input_slopes": activation.slopes and vectors(activation.slopes),
+                    "input_gains": activation.gain and vectors.applied(activation.gain, None),
+                }
             if steps:
-                _set_affine(chain, steps, affine.Vectors(build, source, [s.operand for s in steps]))
-            reader.args = chain.args
+                changes |= _operands(
+                    steps, affine.Vectors(build, source, [s.operand for s in steps])
+                )
+            nodes.update(reader, **changes)
 
 
-def _set_affine(chain: Chain, steps: list[affine.Step], vectors: affine.Vectors) -> None:
+def _operands(steps: list[affine.Step], vectors: affine.Vectors) -> dict[str, Any]:
+    centre = scale = shift = None
     if not steps[0].scales:
         (op, operand), *steps = steps
-        chain.input_centre = vectors.applied(
+        centre = vectors.applied(
             affine.Step(aten.add if op is aten.sub else aten.sub, operand), None
         )
     for step in steps:
         if step.scales:
-            chain.input_scale = vectors.applied(step, chain.input_scale)
+            scale = vectors.applied(step, scale)
         else:
-            chain.input_shift = vectors.applied(step, None)
-    chain.input_scale = chain.input_scale or vectors(1)
-    chain.input_shift = chain.input_shift or vectors(0)
+            shift = vectors.applied(step, None)
+    return {
+        "input_centre": centre,
+        "input_scale": scale or vectors(1),
+        "input_shift": shift or vectors(0),
+    }
 
 
 def _keeps_its_order(steps: list[affine.Step]) -> bool:
@@ -57,9 +72,11 @@ def _keeps_its_order(steps: list[affine.Step]) -> bool:
 
 
 def _takes_prologue(reader: fx.Node, input: fx.Node) -> bool:
-    if reader.target is not OP or input in reader.args[1:]:
+    if reader.target not in (OP, WEIGHT_GRAD) or input in reader.args[1:]:
         return False
-    return nodes.value(input).is_cpu and not Chain.of(reader).has_prologue  # CUDA has none
+    given = nodes.arguments(reader)
+    is_free = given["input_scale"] is None and given["input_activation"] == "none"
+    return is_free and nodes.value(input).is_cpu  # CUDA has none
 
 
 def _is_unshared(node: fx.Node) -> bool:

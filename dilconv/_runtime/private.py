@@ -3,8 +3,10 @@
 Each is looked up when it is first wanted, since importing Dynamo or Inductor takes seconds.
 """
 
+import contextlib
+import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -47,6 +49,8 @@ NAMES = {
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
     "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
     "script_isinstance": "torch._jit_internal:_isinstance",
+    "split_as_is": "torch._functorch.partitioners:default_partition",
+    "split_by_min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
@@ -124,6 +128,31 @@ def schema_of(op: Any) -> Any:
 def call_kernel(op: Any, key: Any, *arguments: Any, **keywords: Any) -> Any:
     """The op's kernel for one dispatch key."""
     return op._op_dk(key, *arguments, **keywords)
+
+
+@contextlib.contextmanager
+def replacing_composites(table: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Tracing calls each function in place of its op, above autograd. It may be NotImplemented."""
+    keys = torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.Autograd
+    before = {op: dict(op.py_kernels) for op in table}
+
+    def kernel(op: Any, *arguments: Any) -> Any:
+        usual = before[op].get(keys[0], functools.partial(op._op_dk, keys[0]))
+        result = table[op](*arguments)
+        return usual(*arguments) if result is NotImplemented else result
+
+    def install(op: Any, kernels: dict[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+    try:
+        for op in table:
+            install(op, before[op] | dict.fromkeys(keys, functools.partial(kernel, op)))
+        yield
+    finally:
+        for op in table:
+            install(op, before[op])
 
 
 def padding_sides(layer: Any) -> list[int]:

@@ -66,6 +66,9 @@ Sums convolve(const ConvProblem& p, const Values& input, const Values& weight,
 double evaluate(Function function, double x, double b, double c) {
   using enum Function;
   using std::numbers::pi;
+  const auto slope = [x](Function of) {
+    return (evaluate(of, x + 1e-5, 0, 0) - evaluate(of, x - 1e-5, 0, 0)) / 2e-5;
+  };
   // clang-format off
   switch (function) {
     case none: return x;
@@ -110,6 +113,19 @@ double evaluate(Function function, double x, double b, double c) {
     case equal: return x == b;
     case select: return x != 0 ? b : c;
     case multiply_add: return x * b + c;
+    case relu_grad: return x > 0 ? b : 0;
+    case relu6_grad: return x > 0 && x < 6 ? b : 0;
+    case leaky_relu_grad: return x > 0 ? b : b * c;
+    case elu_grad: return x > 0 ? b : b * (x + 1);
+    case gelu_grad: return b * slope(gelu);
+    case silu_grad: return b * slope(silu);
+    case hardswish_grad: return std::fabs(x) == 3 ? b * (x > 0) : b * slope(hardswish);
+    case sigmoid_grad: return b * x * (1 - x);
+    case tanh_grad: return b * (1 - x * x);
+    case gelu_tanh_grad: return b * slope(gelu_tanh);
+    case hardsigmoid_grad: return std::fabs(x) < 3 ? b / 6 : 0;
+    case mish_grad: return b * slope(mish);
+    case softplus_grad: return b * slope(softplus);
   }
   // clang-format on
   std::abort();

@@ -81,15 +81,33 @@ cpu::Instruction draw_instruction(int operands, bool last, unsigned turn, Random
           {operand(), operand(), operand()}};
 }
 
+// Along the axes that have size 1 in `kept`.
+Values summed(const Values& values, const Shape& shape, const Shape& kept, bool averages) {
+  Values sums(count_of(kept));
+  for (Index i = 0; i < std::ssize(values); ++i) {
+    Index at = 0;
+    for (Index a = shape.size() - 1, rest = i, step = 1; a >= 0;
+         rest /= shape[a], step *= kept[a--])
+      at += rest % shape[a] % kept[a] * step;
+    sums[at] += values[i] / (averages ? values.size() / sums.size() : 1);
+  }
+  return sums;
+}
+
 void run_pointwise_case(unsigned turn, Random& random, bool copies) {
   const Shape shape = draw_shape(random);
   const Format format = draw_dense_format(random);
-  cpu::PointwiseProblem problem{{shape.begin(), shape.end()}, {}};
+  cpu::PointwiseProblem problem{{shape.begin(), shape.end()}, {}, {}};
+  const auto draw_dtype = [&] {
+    return random.pick({DType::float32, DType::float32, DType::bfloat16, DType::float16});
+  };
   std::vector<Tensor> tensors;
   std::vector<Values> operands;
   for (Index i = copies ? 1 : random.between(1, 4); i > 0; --i) {
     const Format own = random.one_in(3) ? Format::broadcast : draw_format(format, false, random);
-    tensors.push_back(make_tensor(shape, own, random));
+    const DType dtype = draw_dtype();
+    tensors.push_back(make_tensor(shape, own, random, dtype));
+    problem.inputs.push_back({dtype, strides_of(tensors.back())});
     operands.push_back(tensors.back().values());
   }
   for (Index i = copies ? 0 : random.between(0, 2); i > 0; --i) {
@@ -108,15 +126,31 @@ void run_pointwise_case(unsigned turn, Random& random, bool copies) {
     operands.push_back(std::move(values));
     text += " " + std::string(kFunctionNames[static_cast<int>(function)]);
   }
-  tensors.emplace_back(DType::float32, shape, draw_format(format, true, random), random);
+  // The last instruction is stored, and earlier ones are stored or summed too.
+  std::vector<Values> expected;
+  for (Index more = copies ? 0 : std::ssize(problem.instructions) - 1, i = 0; i <= more; ++i) {
+    const int operand = operands.size() - 1 - (i > 0 ? random.between(1, more) : 0);
+    Shape kept = shape;
+    for (Index& size : kept) size = i > 0 && random.one_in(2) ? 1 : size;
+    const bool sums = kept != shape;
+    const DType dtype = sums || i == 0 ? DType::float32 : draw_dtype();
+    tensors.emplace_back(dtype, kept, sums ? format : draw_format(format, true, random), random);
+    cpu::Shape strides = strides_of(tensors.back());
+    for (std::size_t a = 0; a < kept.size(); ++a) strides[a] *= kept[a] == shape[a];
+    problem.results.push_back({dtype, strides, operand, random.one_in(2)});
+    expected.push_back(summed(operands[operand], shape, kept, problem.results.back().averages));
+    for (double& value : expected.back()) value = round_to(dtype, value);
+  }
   std::vector<Memory> buffers;
   for (const Tensor& tensor : tensors) {
-    problem.strides.push_back(strides_of(tensor));
     buffers.push_back(tensor.memory());
     text += "; " + tensor.describe();
   }
   const auto plan = [&](const Settings& settings) { return plan_pointwise(problem, settings); };
-  check(text, plan, buffers, tensors.back(), operands.back(), copies ? 0 : kLimit, random);
+  for (std::size_t r = 0; r < expected.size(); ++r) {
+    check(text, plan, buffers, tensors[problem.inputs.size() + r], expected[r], copies ? 0 : kLimit,
+          random, problem.results[r].dtype);
+  }
 }
 
 void run_conversion_case(Random& random) {

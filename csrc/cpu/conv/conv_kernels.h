@@ -238,8 +238,6 @@ struct Kernels {
   void (*activate)(Activation, Real slope, Real* values, Index count) = nullptr;
   void (*activate_rows)(Activation, Real slope, Real* values, Index rows, Index pitch,
                         Index count) = nullptr;
-  void (*activation_grad)(Activation, Real slope, Real* grad, const Real* saved,
-                          Index count) = nullptr;
   // sums[c] += values[r * pitch + c] over the rows, for c < count.
   void (*add_rows)(Real* sums, const Real* values, Index rows, Index pitch, Index count) = nullptr;
   void (*zero)(Real* values, Index rows, Index pitch, Index count) = nullptr;  // any count

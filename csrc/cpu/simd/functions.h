@@ -33,6 +33,29 @@ DILCONV_INLINE V gelu_tanh_argument(V x) {
   return x * (x * x * LaneOf<V>(0.07135481627260025) + LaneOf<V>(1.5957691216057308));
 }
 
+template <class V>
+DILCONV_INLINE V normal_density(V x) {
+  return LaneOf<V>(0.39894228040143268) * exp(x * x / -2);
+}
+
+// The derivative of x * sigmoid(u), given x times u's derivative, and the sigmoid.
+template <class V>
+DILCONV_INLINE V gated_slope(V growth, V gate) {
+  return gate * (1 + growth * (1 - gate));
+}
+
+template <class V>
+DILCONV_INLINE V gelu_tanh_slope(V x) {
+  const V growth = x * (x * x * LaneOf<V>(0.21406444881780075) + LaneOf<V>(1.5957691216057308));
+  return gated_slope(growth, sigmoid(gelu_tanh_argument(x)));
+}
+
+template <class V>
+DILCONV_INLINE V mish_slope(V x) {
+  const V gate = mish_gate(x);
+  return gate + x * sigmoid(x) * (1 - gate * gate);
+}
+
 template <Function F, class V>
 DILCONV_INLINE V apply(V x, [[maybe_unused]] V b = V{}, [[maybe_unused]] V c = V{}) {
   using enum Function;
@@ -81,6 +104,19 @@ DILCONV_INLINE V apply(V x, [[maybe_unused]] V b = V{}, [[maybe_unused]] V c = V
   if constexpr (F == equal) return one_where<V>(x == b);
   if constexpr (F == select) return x != 0 ? b : c;
   if constexpr (F == multiply_add) return math::multiply_add(x, b, c);
+  if constexpr (F == relu_grad) return x <= 0 ? V{} : b;
+  if constexpr (F == relu6_grad) return x <= 0 ? V{} : x >= 6 ? V{} : b;
+  if constexpr (F == leaky_relu_grad) return x > 0 ? b : b * c;
+  if constexpr (F == elu_grad) return x > 0 ? b : b * (x + 1);
+  if constexpr (F == gelu_grad) return b * (normal_cdf(x) + x * normal_density(x));
+  if constexpr (F == silu_grad) return b * gated_slope(x, math::sigmoid(x));
+  if constexpr (F == hardswish_grad) return x <= -3 ? V{} : x >= 3 ? b : b * ((2 * x + 3) / 6);
+  if constexpr (F == sigmoid_grad) return b * x * (1 - x);
+  if constexpr (F == tanh_grad) return b * (1 - x * x);
+  if constexpr (F == gelu_tanh_grad) return b * gelu_tanh_slope(x);
+  if constexpr (F == hardsigmoid_grad) return x > -3 ? x < 3 ? b / 6 : V{} : V{};
+  if constexpr (F == mish_grad) return b * mish_slope(x);
+  if constexpr (F == softplus_grad) return b * math::sigmoid(x);
   // clang-format on
 }
 

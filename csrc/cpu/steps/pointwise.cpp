@@ -1,66 +1,39 @@
-// Pointwise expressions and copies, over any strides.
+// Pointwise expressions with their sums, and copies, over any strides.
 //
 // Axes that every tensor lays out alike are merged. Two of those that remain are a block's rows and
-// columns, and each instruction runs over a whole block, which stays in the nearest cache. A tensor
-// whose columns are adjacent is used in place; any other is staged, transposed if need be.
+// columns, and each instruction runs over a whole block, which stays in the nearest cache. A
+// float32 tensor whose columns are adjacent is used in place; any other is staged, transposed if
+// need be. Tasks that add to the same sums each have their own *part* of them, so results repeat.
 #include <numeric>
+#include <span>
+#include <utility>
 
 #include "cpu/conv/blocking.h"
 #include "cpu/conv/conv_kernels.h"
 #include "cpu/runtime/fill.h"
-#include "cpu/simd/scalar.h"
-#include "cpu/steps/steps.h"
+#include "cpu/steps/dimensions.h"
 
 namespace dilconv::cpu {
 namespace {
 
 constexpr Index kBlockValues = 1024, kTaskValues = 16384;
+constexpr Index kFewestSummedRows = 32;                    // of a task, or the parts would be large
 constexpr Index kLine = 16;                                // floats
 constexpr Index kRegisterSize = 2 * kBlockValues + kLine;  // rows are padded to whole lines
-constexpr int kFloat32 = static_cast<int>(DType::float32);
+constexpr int kSum = static_cast<int>(Folding::sum);
 
-struct Dimension {
-  Index size;
-  Shape strides;  // of each tensor
-};
-
-// Innermost first, by the last tensor's strides. There are at least two.
-std::vector<Dimension> merged_dimensions(const Shape& shape, const std::vector<Shape>& strides) {
-  std::vector<Dimension> all, merged;
-  for (std::size_t a = 0; a < shape.size(); ++a) {
-    if (shape[a] == 1) continue;
-    all.push_back({shape[a], {}});
-    for (const Shape& each : strides) all.back().strides.push_back(each[a]);
-  }
-  std::ranges::stable_sort(all, {}, [](const Dimension& each) { return each.strides.back(); });
-  for (const Dimension& outer : all) {
-    const auto continues = [&](Index inner, Index next) {
-      return inner * merged.back().size == next;
-    };
-    if (!merged.empty() && std::ranges::equal(merged.back().strides, outer.strides, continues)) {
-      merged.back().size *= outer.size;
-    } else {
-      merged.push_back(outer);
-    }
-  }
-  while (merged.size() < 2) merged.push_back({1, Shape(strides.size(), merged.empty())});
-  return merged;
-}
-
-// Where a tensor's element lies, given its number along the dimensions from `first` on.
-Index offset_of(const std::vector<Dimension>& dimensions, std::size_t first, Index number,
-                std::size_t tensor) {
-  Index offset = 0;
-  for (std::size_t d = first; d < dimensions.size(); number /= dimensions[d++].size) {
-    offset += number % dimensions[d].size * dimensions[d].strides[tensor];
-  }
-  return offset;
-}
-
-Index count_from(const std::vector<Dimension>& dimensions, std::size_t first) {
-  Index count = 1;
-  for (std::size_t d = first; d < dimensions.size(); ++d) count *= dimensions[d].size;
-  return count;
+// Tensors are numbered as the buffers are.
+Dimensions dimensions_of(const PointwiseProblem& problem) {
+  std::vector<Shape> strides;
+  for (const auto& input : problem.inputs) strides.push_back(input.strides);
+  for (const auto& result : problem.results) strides.push_back(result.strides);
+  const auto repeats = [&](const Shape& each) {
+    int axes = 0;
+    for (std::size_t a = 0; a < each.size(); ++a) axes += each[a] == 0 && problem.shape[a] > 1;
+    return axes;
+  };
+  const auto leader = std::ranges::min_element(strides.rbegin(), strides.rend(), {}, repeats);
+  return merged_dimensions(problem.shape, strides, strides.rend() - leader - 1);
 }
 
 class Pointwise {
@@ -70,14 +43,110 @@ class Pointwise {
         kernels_(step_kernels_for(settings.isa)),
         numbers_(problem.numbers),
         instructions_(problem.instructions),
-        inputs_(problem.strides.size() - 1),
-        dimensions_(merged_dimensions(problem.shape, problem.strides)) {
+        inputs_(problem.inputs.size()),
+        tensors_(inputs_ + problem.results.size()),
+        dimensions_(dimensions_of(problem)) {
+    for (const auto& input : problem.inputs) dtypes_.push_back(input.dtype);
+    for (const auto& result : problem.results) dtypes_.push_back(result.dtype);
+    for (const auto& result : problem.results) taken_.push_back(result.operand);
+    cut_blocks();
+    assign_registers();
+  }
+
+  Index tasks() const {
+    return count_from(dimensions_, 2) * task_rows_.count * task_columns_.count;
+  }
+  Index scratch() const { return registers_ * kRegisterSize; }
+
+  // How many elements add up to one of a result's, how many it has, and in how many parts.
+  Index terms(int tensor) const { return count_from(dimensions_, 0) / size(tensor); }
+  Index size(int tensor) const {
+    Index count = 1;
+    for (const Dimension& each : dimensions_) count *= each.strides[tensor] == 0 ? 1 : each.size;
+    return count;
+  }
+  Index parts(int tensor) const { return part_of(tasks() - 1, tensor) + 1; }
+
+  void operator()(const Buffers& buffers, Index task, float* scratch) const {
+    const Range columns = task_columns_[task % task_columns_.count];
+    const Range rows = task_rows_[task / task_columns_.count % task_rows_.count];
+    Block block{.scratch = scratch};
+    char* origins[PointwiseProblem::kMostTensors];
+    for (int i = 0; i < tensors_; ++i) {
+      const Index offset =
+          offset_of(dimensions_, 2, task / task_columns_.count / task_rows_.count, i) +
+          (i < inputs_ ? 0 : part_of(task, i) * size(i));
+      origins[i] = static_cast<char*>(buffers[i]) + offset * element_size(dtypes_[i]);
+    }
+    Rows operands[PointwiseProblem::kMostOperands];
+    for (std::size_t n = 0; n < numbers_.size(); ++n) {
+      operands[inputs_ + n] = {block.reg(inputs_ + n), 0};
+      fill_floats(operands[inputs_ + n].data, block_columns_, numbers_[n]);
+    }
+    for (Index r = rows.begin; r < rows.end; r += block_rows_) {
+      for (Index c = columns.begin; c < columns.end; c += block_columns_) {
+        block.height = std::min(block_rows_, rows.end - r);
+        block.width = std::min(block_columns_, columns.end - c);
+        for (int i = 0; i < tensors_; ++i) {
+          void* const at =
+              origins[i] + (r * row_step(i) + c * column_step(i)) * element_size(dtypes_[i]);
+          // A broadcast input is staged only when it moves.
+          const bool stays =
+              std::exchange(block.at[i], at) == at && (row_step(i) == 0 || column_step(i) == 0);
+          if (!stays && i < inputs_ && !instructions_.empty()) operands[i] = fetch(block, i);
+        }
+        if (instructions_.empty()) {
+          copy(block);
+        } else {
+          evaluate(block, operands);
+          finish(block, operands, r == rows.begin, c == columns.begin);
+        }
+      }
+    }
+  }
+
+ private:
+  struct Block {
+    float* scratch;
+    Index height = 0, width = 0;
+    void* at[PointwiseProblem::kMostTensors] = {};
+
+    float* reg(int number) const { return scratch + number * kRegisterSize; }
+  };
+  // Where an instruction writes: straight into a result, or else into a register.
+  struct Target {
+    int tensor = -1, reg = -1;
+  };
+
+  Index column_step(int tensor) const { return dimensions_[0].strides[tensor]; }
+  Index row_step(int tensor) const { return dimensions_[1].strides[tensor]; }
+  int dtype(int tensor) const { return static_cast<int>(dtypes_[tensor]); }
+  bool is_in_place(int tensor) const {
+    return dtypes_[tensor] == DType::float32 && column_step(tensor) == 1;
+  }
+  int first_result() const { return inputs_ + numbers_.size(); }
+  int spare() const { return registers_ - 1; }
+  Patch patch(const Block& block, int tensor, Index pitch) const {
+    return {block.height, block.width, row_step(tensor), column_step(tensor), pitch, false};
+  }
+
+  Index part_of(Index task, int tensor) const {
+    Index part = 0, count = 1;
+    for (std::size_t d = 0; d < dimensions_.size(); ++d) {
+      const Index cuts = d > 1 ? dimensions_[d].size : (d ? task_rows_ : task_columns_).count;
+      if (dimensions_[d].strides[tensor] == 0) part += task % cuts * count, count *= cuts;
+      task /= cuts;
+    }
+    return part;
+  }
+
+  void cut_blocks() {
     // An input that runs another way than the result gives the rows, so that squares transpose.
     bool transposes = false;
     for (int i = 0; i < inputs_ && !transposes; ++i) {
       const auto along =
           std::ranges::find(dimensions_, 1, [&](auto& each) { return each.strides[i]; });
-      transposes = std::abs(dimensions_[0].strides[i]) > 1 && along != dimensions_.end();
+      transposes = std::abs(column_step(i)) > 1 && along != dimensions_.end();
       if (transposes) std::rotate(dimensions_.begin() + 1, along, along + 1);
     }
     if (dimensions_[0].size < kLine / 2 && dimensions_[1].size > 2 * dimensions_[0].size) {
@@ -90,96 +159,120 @@ class Pointwise {
     pitch_ = round_up(block_columns_, kLine);
     block_rows_ = std::min(rows, std::max<Index>(kBlockValues / pitch_, 1));
     if (transposes && block_rows_ > kLine) block_rows_ = block_rows_ / kLine * kLine;
+    Index fewest_rows = block_rows_;
+    for (int i = inputs_; i < tensors_; ++i) {
+      if (terms(i) > 1) is_sum_[i] = true;
+      if (row_step(i) == 0 && column_step(i) != 0)
+        fewest_rows = std::max(fewest_rows, std::min(rows, kFewestSummedRows));
+    }
     task_columns_ =
-        Chunks(columns, std::max(kTaskValues / block_rows_, block_columns_), block_columns_);
+        Chunks(columns, std::max(kTaskValues / fewest_rows, block_columns_), block_columns_);
     task_rows_ =
-        Chunks(rows, std::max(kTaskValues / task_columns_.width, block_rows_), block_rows_);
-    assign_registers();
+        Chunks(rows, std::max(kTaskValues / task_columns_.width, fewest_rows), block_rows_);
   }
 
-  Index tasks() const {
-    return count_from(dimensions_, 2) * task_rows_.count * task_columns_.count;
-  }
-  Index scratch() const { return registers_ * kRegisterSize; }
-
-  void operator()(const Buffers& buffers, Index task, float* scratch) const {
-    const Range columns = task_columns_[task % task_columns_.count];
-    const Range rows = task_rows_[task / task_columns_.count % task_rows_.count];
-    float* origins[PointwiseProblem::kMostInputs + 1];
-    for (int i = 0; i <= inputs_; ++i) {
-      origins[i] = static_cast<float*>(buffers[i]) +
-                   offset_of(dimensions_, 2, task / task_columns_.count / task_rows_.count, i);
-    }
-    Rows operands[PointwiseProblem::kMostOperands];
-    for (std::size_t n = 0; n < numbers_.size(); ++n) {
-      operands[inputs_ + n] = {scratch + (inputs_ + n) * kRegisterSize, 0};
-      fill_floats(operands[inputs_ + n].data, block_columns_, numbers_[n]);
-    }
-    for (Index r = rows.begin; r < rows.end; r += block_rows_) {
-      for (Index c = columns.begin; c < columns.end; c += block_columns_) {
-        const Index height = std::min(block_rows_, rows.end - r),
-                    width = std::min(block_columns_, columns.end - c);
-        const auto at = [&](int i) { return origins[i] + r * row_step(i) + c * column_step(i); };
-        const auto patch = [&](int i, Index pitch) {
-          return Patch{height, width, row_step(i), column_step(i), pitch, false};
-        };
-        const bool in_place = column_step(inputs_) == 1;
-        const Rows result = in_place ? Rows{at(inputs_), row_step(inputs_)}
-                                     : Rows{scratch + (registers_ - 1) * kRegisterSize, pitch_};
-        if (instructions_.empty()) {
-          copies_.load[kFloat32](at(0), static_cast<float*>(result.data), patch(0, result.step));
-        } else {
-          for (int i = 0; i < inputs_; ++i)
-            operands[i] = fetch(at(i), patch(i, pitch_), scratch + i * kRegisterSize);
-          evaluate(operands, result, height, width, scratch);
-        }
-        if (!in_place)
-          copies_.store[kFloat32](at(inputs_), static_cast<float*>(result.data),
-                                  patch(inputs_, pitch_));
-      }
-    }
-  }
-
- private:
-  Index column_step(int tensor) const { return dimensions_[0].strides[tensor]; }
-  Index row_step(int tensor) const { return dimensions_[1].strides[tensor]; }
-
-  // Each input and number has its own, and the staged result the last. Others are reused.
+  // Each input and number has its own, and the last is spare. Others are reused.
   void assign_registers() {
-    const int first = registers_ = inputs_ + numbers_.size();
+    const int first = registers_ = first_result();
     std::vector<std::size_t> last_use(first + instructions_.size());
     for (std::size_t i = 0; i < instructions_.size(); ++i) {
       for (const int operand : instructions_[i].operands) last_use[operand] = i;
     }
+    targets_.resize(instructions_.size());
+    for (int i = inputs_; i < tensors_ && !instructions_.empty(); ++i) {
+      const int operand = taken_[i - inputs_];
+      last_use[operand] = instructions_.size();
+      if (!is_sum_[i] && is_in_place(i)) targets_[operand - first].tensor = i;
+    }
     std::vector<int> free;
-    for (std::size_t i = 0; i + 1 < instructions_.size(); ++i) {
+    for (std::size_t i = 0; i < instructions_.size(); ++i) {
       for (std::size_t earlier = 0; earlier < i; ++earlier) {
-        if (last_use[first + earlier] == i) free.push_back(targets_[earlier]);
+        if (last_use[first + earlier] == i) free.push_back(targets_[earlier].reg);
       }
-      targets_.push_back(free.empty() ? registers_++ : free.back());
+      if (targets_[i].tensor >= 0) continue;
+      targets_[i].reg = free.empty() ? registers_++ : free.back();
       if (!free.empty()) free.pop_back();
     }
     ++registers_;
   }
 
-  Rows fetch(float* source, Patch patch, float* staged) const {
-    if (patch.column_stride == 1) return {source, patch.row_stride};
-    if (patch.row_stride == 0) patch.rows = 1;
-    for (Index r = 0; patch.column_stride == 0 && r < patch.rows; ++r) {
-      fill_floats(staged + r * pitch_, round_up(patch.columns, kLine),
-                  source[r * patch.row_stride]);
-    }
-    if (patch.column_stride != 0) copies_.load[kFloat32](source, staged, patch);
-    return {staged, patch.row_stride == 0 ? 0 : pitch_};
+  void copy(const Block& block) const {
+    const Rows staged =
+        is_in_place(1) ? Rows{block.at[1], row_step(1)} : Rows{block.reg(spare()), pitch_};
+    auto* const values = static_cast<float*>(staged.data);
+    copies_.load[dtype(0)](block.at[0], values, patch(block, 0, staged.step));
+    if (!is_in_place(1)) copies_.store[dtype(1)](block.at[1], values, patch(block, 1, pitch_));
   }
 
-  void evaluate(Rows* operands, Rows result, Index rows, Index width, float* scratch) const {
-    Rows* next = operands + inputs_ + numbers_.size();
+  Rows fetch(const Block& block, int input) const {
+    if (is_in_place(input)) return {block.at[input], row_step(input)};
+    Patch part = patch(block, input, pitch_);
+    float* const staged = block.reg(input);
+    if (part.row_stride == 0) part.rows = 1;
+    if (part.column_stride == 0 && dtypes_[input] == DType::float32) {
+      for (Index r = 0; r < part.rows; ++r) {
+        fill_floats(staged + r * pitch_, pitch_,
+                    static_cast<float*>(block.at[input])[r * part.row_stride]);
+      }
+    } else {
+      copies_.load[dtype(input)](block.at[input], staged, part);
+    }
+    return {staged, part.row_stride == 0 ? 0 : pitch_};
+  }
+
+  void map(Function function, const Map& arguments) const {
+    kernels_.map[static_cast<int>(function)](arguments);
+  }
+
+  void evaluate(const Block& block, Rows* operands) const {
+    Rows* next = operands + first_result();
     for (std::size_t i = 0; i < instructions_.size(); ++i, ++next) {
       const auto& [function, given] = instructions_[i];
-      *next = i < targets_.size() ? Rows{scratch + targets_[i] * kRegisterSize, pitch_} : result;
-      kernels_.map[static_cast<int>(function)](
-          {operands[given[0]], operands[given[1]], operands[given[2]], *next, rows, width});
+      const auto [tensor, reg] = targets_[i];
+      *next = tensor < 0 ? Rows{block.reg(reg), pitch_} : Rows{block.at[tensor], row_step(tensor)};
+      map(function, {operands[given[0]], operands[given[1]], operands[given[2]], *next,
+                     block.height, block.width});
+    }
+  }
+
+  // The flags tell whether the block is in its task's first rows, and first columns.
+  void finish(const Block& block, const Rows* operands, bool is_top, bool is_left) const {
+    for (int i = inputs_; i < tensors_; ++i) {
+      const int operand = taken_[i - inputs_], direct = targets_[operand - first_result()].tensor;
+      Rows values = operands[operand];
+      if (is_sum_[i]) {
+        add_up(block, i, values, (is_top || row_step(i) != 0) && (is_left || column_step(i) != 0));
+      } else if (direct != i) {
+        if (direct >= 0) {  // a store reads whole vectors
+          const Rows staged{block.reg(spare()), pitch_};
+          map(Function::none, {values, values, values, staged, block.height, block.width});
+          values = staged;
+        }
+        copies_.store[dtype(i)](block.at[i], static_cast<float*>(values.data),
+                                patch(block, i, pitch_));
+      }
+    }
+  }
+
+  void add_up(const Block& block, int tensor, Rows values, bool starts) const {
+    float* const folded = block.reg(spare());
+    Index rows = block.height, width = block.width, step = column_step(tensor);
+    if (step == 0) {
+      kernels_.fold_columns[kSum](folded, values, rows, width);
+      width = std::exchange(rows, 1), step = row_step(tensor), values = {folded, 0};
+      if (step == 0) kernels_.fold_columns[kSum](folded, values, 1, std::exchange(width, 1));
+    } else if (row_step(tensor) == 0 && rows > 1) {
+      kernels_.fold_rows[kSum](folded, values, std::exchange(rows, 1), width);
+      values = {folded, 0};
+    }
+    const Rows sums{block.at[tensor], row_step(tensor)};
+    if (step == 1)
+      return map(starts ? Function::none : Function::add, {values, sums, sums, sums, rows, width});
+    for (Index r = 0; r < rows; ++r) {
+      for (Index c = 0; c < width; ++c) {
+        float& sum = static_cast<float*>(sums.data)[r * sums.step + c * step];
+        sum = (starts ? 0 : sum) + static_cast<float*>(values.data)[r * values.step + c];
+      }
     }
   }
 
@@ -187,12 +280,35 @@ class Pointwise {
   const StepKernels& kernels_;
   std::vector<float> numbers_;
   std::vector<Instruction> instructions_;
-  int inputs_, registers_;
-  std::vector<Dimension> dimensions_;
-  std::vector<int> targets_;  // the register of each instruction but the last
+  int inputs_, tensors_, registers_;
+  Dimensions dimensions_;
+  std::vector<DType> dtypes_;
+  bool is_sum_[PointwiseProblem::kMostTensors] = {};
+  std::vector<int> taken_;  // the operand of each result
+  std::vector<Target> targets_;
   Index block_columns_, block_rows_, pitch_;
   Chunks task_columns_, task_rows_;
 };
+
+// Has the plan write a result's parts into its workspace, and then adds them up.
+void add_parts(Plan& plan, int tensor, Index parts, Index size, const Settings& settings) {
+  const Plan fold = plan_fold({1, parts, size, 0, size, Folding::sum}, settings);
+  const std::size_t at = round_up(std::max(plan.workspace, fold.workspace), kWorkspaceAlignment);
+  plan.workspace = at + parts * size * sizeof(float);
+  plan.run = [=, run = std::move(plan.run)](const Buffers& buffers, const Launch& launch) {
+    Buffers own = buffers;
+    own.set(tensor, static_cast<std::byte*>(launch.workspace) + at);
+    run(own, launch);
+    fold.run({own[tensor], buffers[tensor]}, launch);
+  };
+}
+
+void divide(Plan& plan, int tensor, Index size, float divisor) {
+  plan.run = [=, run = std::move(plan.run)](const Buffers& buffers, const Launch& launch) {
+    run(buffers, launch);
+    for (float& sum : std::span(static_cast<float*>(buffers[tensor]), size)) sum /= divisor;
+  };
+}
 
 }  // namespace
 
@@ -200,28 +316,16 @@ Plan plan_pointwise(const PointwiseProblem& problem, const Settings& settings) {
   const Pointwise pointwise(problem, settings);
   const double values =
       std::accumulate(problem.shape.begin(), problem.shape.end(), 1.0, std::multiplies());
-  return plan_tasks(problem.instructions.empty() ? "copy" : "pointwise",
-                    workers_to_move(values * (1 + problem.instructions.size() / 2.0), settings),
-                    pointwise.tasks(), pointwise.scratch(), pointwise);
-}
-
-Plan plan_conversion(const Shape& shape, DType from, const Shape& from_strides, DType to,
-                     const Shape& to_strides, const Settings& settings) {
-  const std::vector<Dimension> dimensions = merged_dimensions(shape, {from_strides, to_strides});
-  const Chunks parts(dimensions[0].size, kTaskValues, 1);
-  const Conversion convert = conversion_for(from, to);
-  return plan_tasks("convert", workers_to_move(4.0 * count_from(dimensions, 0), settings),
-                    count_from(dimensions, 1) * parts.count, 0,
-                    [=](const Buffers& buffers, Index task, float*) {
-                      const Range part = parts[task % parts.count];
-                      const auto start = [&](int tensor, DType dtype) {
-                        const Index offset = offset_of(dimensions, 1, task / parts.count, tensor) +
-                                             part.begin * dimensions[0].strides[tensor];
-                        return static_cast<char*>(buffers[tensor]) + offset * element_size(dtype);
-                      };
-                      convert(start(0, from), dimensions[0].strides[0], start(1, to),
-                              dimensions[0].strides[1], part.size());
-                    });
+  Plan plan =
+      plan_tasks(problem.instructions.empty() ? "copy" : "pointwise",
+                 workers_to_move(values * (1 + problem.instructions.size() / 2.0), settings),
+                 pointwise.tasks(), pointwise.scratch(), pointwise);
+  for (int r = 0, i = problem.inputs.size(); r < std::ssize(problem.results); ++r, ++i) {
+    if (pointwise.parts(i) > 1) add_parts(plan, i, pointwise.parts(i), pointwise.size(i), settings);
+    if (problem.results[r].averages && pointwise.terms(i) > 1)
+      divide(plan, i, pointwise.size(i), pointwise.terms(i));
+  }
+  return plan;
 }
 
 }  // namespace dilconv::cpu

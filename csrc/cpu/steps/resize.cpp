@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <ranges>
 #include <span>
 #include <stdexcept>
 #include <utility>
@@ -27,8 +28,15 @@ float cubic_weight(float x) {
 
 // The cells that some results read.
 Range reach_of(const ResizeAxis& axis, Range results) {
+  if (axis.starts[results.begin] == axis.starts[results.end]) return {};
   return {axis.taps[axis.starts[results.begin]].offset,
           axis.taps[axis.starts[results.end] - 1].offset + 1};
+}
+
+// Whether each result is one cell as it is.
+bool only_picks(const ResizeAxis& axis) {
+  return std::ranges::equal(axis.starts, std::views::iota(Index{0}, axis.results() + 1)) &&
+         std::ranges::all_of(axis.taps, [](const Tap& tap) { return tap.weight == 1; });
 }
 
 Index longest_reach(const ResizeAxis& axis, const Chunks& parts) {
@@ -47,8 +55,11 @@ class Resize {
     planes_ = problem_.channels / width_;
     const Index row = x.results() * width_;
     // Rows that each read one row of the source are resized straight into the result.
-    direct_ = std::ssize(z.taps) == z.results() && std::ssize(y.taps) == y.results() &&
-              reach_of(y, {0, y.results()}).size() >= y.results();
+    direct_ = only_picks(z) && only_picks(y) && reach_of(y, {0, y.results()}).size() >= y.results();
+    // Rows that keep their length are summed where they lie.
+    in_place_ =
+        only_picks(x) && problem_.source.spatial[2] == width_ &&
+        std::ranges::equal(x.taps, std::views::iota(Index{0}, x.results()), {}, &Tap::offset);
     columns_ = Chunks(x.results(), std::max<Index>(kTaskValues / 8 / width_, 1), 1);
     const Index all = problem_.batch * planes_ * z.results() * y.results() * columns_.count;
     const Index most =
@@ -92,9 +103,11 @@ class Resize {
       return;
     }
     const auto staged = [&](Index depth, Index height) {
+      if (in_place_) return depth * from.spatial[0] + height * from.spatial[1];
       return ((depth - depths.begin) * heights.size() + height - heights.begin) * pitch_;
     };
-    for (Index depth = depths.begin; depth < depths.end; ++depth) {
+    const float* const summed = in_place_ ? source + columns.begin * width_ : scratch;
+    for (Index depth = depths.begin; depth < depths.end && !in_place_; ++depth) {
       for (Index height = heights.begin; height < heights.end; ++height) {
         along_row(depth, height, scratch + staged(depth, height), width_);
       }
@@ -112,23 +125,40 @@ class Resize {
       const Index runs = to.spatial[2] == width_ ? 1 : columns.size(),
                   length = columns.size() * width_ / runs;
       for (Index i = 0; i < runs; ++i) {
-        kernels_.weigh({scratch + i * length, result + r * to.spatial[1] + i * to.spatial[2], taps,
+        kernels_.weigh({summed + i * length, result + r * to.spatial[1] + i * to.spatial[2], taps,
                         starts, 1, 0, length});
       }
     }
   }
 
  private:
-  Index staged_size() const { return round_up(staged_rows_ * pitch_, 16); }
+  Index staged_size() const { return in_place_ ? 0 : round_up(staged_rows_ * pitch_, 16); }
 
   ResizeProblem problem_;
   const StepKernels& kernels_;
   Index width_, planes_, pitch_, staged_rows_;
-  bool direct_;
+  bool direct_, in_place_;
   Chunks columns_, rows_;
 };
 
 }  // namespace
+
+ResizeAxis ResizeAxis::transposed(Index cells) const {
+  std::vector<std::vector<Tap>> readers(cells);
+  for (Index i = 0; i < results(); ++i) {
+    for (const Tap& tap : std::span(taps).subspan(starts[i], starts[i + 1] - starts[i])) {
+      std::vector<Tap>& own = readers[tap.offset];
+      if (own.empty() || own.back().offset != i) own.push_back({i, 0});
+      own.back().weight += tap.weight;
+    }
+  }
+  ResizeAxis axis;
+  for (const std::vector<Tap>& own : readers) {
+    axis.taps.insert(axis.taps.end(), own.begin(), own.end());
+    axis.starts.push_back(axis.taps.size());
+  }
+  return axis;
+}
 
 // Positions are worked out in float, as torch's are.
 ResizeAxis resize_axis(Resizing mode, Index cells, Index results, double factor,

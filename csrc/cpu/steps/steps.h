@@ -17,19 +17,33 @@ struct Instruction {
   int operands[3];
 };
 
-// An expression of each element, in one pass. Without instructions it copies its one input. The
-// buffers are the inputs and then the result, which may be an input that has its strides.
+// Expressions of each element and their sums, in one pass. Without instructions it copies its one
+// input. The buffers are the inputs and then the results, in float32 or a half type. A result may
+// be an input that has its strides, and that no later instruction reads.
 struct PointwiseProblem {
-  static constexpr int kMostInputs = 15, kMostOperands = 128;
+  static constexpr int kMostTensors = 16, kMostOperands = 128;
+
+  struct Input {
+    DType dtype;
+    Shape strides;  // may be zero or negative
+  };
+  struct Result {
+    DType dtype;
+    Shape strides;    // it is summed along axes of stride 0, and then dense and float32
+    int operand = 0;  // an instruction's
+    bool averages = false;
+  };
 
   Shape shape;
-  std::vector<Shape> strides;  // of each buffer. An input's may be zero or negative
+  std::vector<Input> inputs;
+  std::vector<Result> results;
   std::vector<float> numbers{};
   std::vector<Instruction> instructions{};
 };
 Plan plan_pointwise(const PointwiseProblem&, const Settings&);
 
-// A copy between any two dtypes, as C converts them. The buffers are the source and the result.
+// A copy between any two dtypes but the half ones, as C converts them. The buffers are the source
+// and the result.
 Plan plan_conversion(const Shape& shape, DType from, const Shape& from_strides, DType to,
                      const Shape& to_strides, const Settings&);
 
@@ -59,6 +73,8 @@ struct ResizeAxis {
   std::vector<Index> starts{0};
 
   Index results() const { return std::ssize(starts) - 1; }
+  // The gradient of this axis, which has so many cells.
+  ResizeAxis transposed(Index cells) const;
 };
 
 // Saved files hold these numbers.

@@ -34,7 +34,9 @@ inline void weigh(const Weighing& arguments) {
   for (Index i = 0; i < results; ++i) {
     const Tap* const taps = all_taps + starts[i];
     const Index count = starts[i + 1] - starts[i];
-    if (width == 1) {
+    if (count == 0) {
+      for (Index at = 0; at < width; ++at) target[i * step + at] = 0;
+    } else if (width == 1) {
       float sum = source[taps[0].offset] * taps[0].weight;
       for (Index t = 1; t < count; ++t) sum += source[taps[t].offset] * taps[t].weight;
       target[i * step] = sum;

@@ -1,4 +1,5 @@
-// Convolutions and pools. They go through the ops' own validation, by the ops' names for arguments.
+// Convolutions, their weight gradients, and pools. They go through the ops' own validation, by the
+// ops' names for arguments.
 #include "core/validation/conv_calls.h"
 #include "core/validation/window_calls.h"
 #include "cpu/conv/backend.h"
@@ -35,6 +36,21 @@ TensorInfo in_order(const Site& site, Index input) {
   return View{DType::float32, shape, dense(shape, memory_order(shape.size(), false)), {}}.info();
 }
 
+bool is_weight_grad(const Site& site) { return site.step.kind == StepKind::weight_grad; }
+
+// A weight gradient reads the result's gradient in place of the weight, and has no epilogue.
+const char* name_of(const Site& site, Index input) {
+  if (!is_weight_grad(site)) return kTensors[input];
+  site.require(input < 2 || std::string_view(kTensors[input]).starts_with("input"),
+               "it takes no epilogue");
+  return input == 1 ? "grad_output" : kTensors[input];
+}
+
+Description describe(const Arguments& arguments) {
+  return arguments.contains("weight_size") ? describe_conv_weight_grad(arguments)
+                                           : describe_conv_chain(arguments);
+}
+
 Arguments conv_arguments(const Site& site) {
   const Index rank = site.type(0).rank() - 2;
   site.require(rank >= 1 && rank <= kAxes && site.has(1),
@@ -61,13 +77,19 @@ Arguments conv_arguments(const Site& site) {
                     {"dim_order", Sizes(order.begin(), order.end())},
                     {"frozen", Size(0)}});
   for (Index i = 0; i < std::ssize(kTensors); ++i) {
-    if (site.has(i)) arguments[kTensors[i]] = in_order(site, i);
+    if (site.has(i)) arguments[name_of(site, i)] = in_order(site, i);
+  }
+  if (is_weight_grad(site)) {
+    site.number(1, 0, 0);
+    arguments["weight_size"] = sizes_of(site, 2 * rank, rank + 2);
+  } else if (std::ssize(site.step.sizes) > 2 * rank) {
+    arguments["output_padding"] = sizes_of(site, 2 * rank, rank);
   }
   return arguments;
 }
 
 Type infer_convolve(const Site& site) {
-  return {DType::float32, values(describe_conv_chain(conv_arguments(site)).results[0].shape)};
+  return {DType::float32, values(describe(conv_arguments(site)).results[0].shape)};
 }
 
 std::size_t own_bytes(const Planner& planner, Index constant) {
@@ -89,7 +111,7 @@ const std::vector<Plan>& offers_for(Planner& planner, const Convolution& conv, c
                                      : planner.budgets.bytes[conv.weight];
   }
   std::string key =
-      sentence(work.summary, " ", settings.threads, " ", problem.epilogue.moments, " ",
+      sentence(work.op, work.summary, " ", settings.threads, " ", problem.epilogue.moments, " ",
                settings.every_packing, " ", static_cast<Index>(settings.most_packed_bytes));
   for (const bool causal : problem.causal) key += '0' + causal;
   for (const auto& [name, view] : conv.views)
@@ -120,16 +142,33 @@ Work work_of(Convolution& conv) {
   const DimOrder order = memory_order(out.rank(), out.innermost() == 1);
   conv.arguments["dim_order"] = Sizes(order.begin(), order.end());
   conv.arguments["frozen"] = Size(conv.weight >= 0);
-  Work work = describe_conv_chain(conv.arguments).work();
+  Work work = describe(conv.arguments).work();
   if (work.empty) refuse("an operand is empty");
   return work;
 }
 
-// Channels go last, unless the best kernel for that runs along rows anyway.
+// A tensor that the forward pass saved, and that a map combines with this step's result.
+const View* saved_partner(const Site& site) {
+  const Planner& planner = site.planner;
+  for (const Index reader : planner.readers[planner.value_of(site.index)]) {
+    if (reader < 0 || planner.program.steps[reader].kind != StepKind::map) continue;
+    for (const Index other : planner.program.steps[reader].inputs) {
+      if (other < std::ssize(planner.program.inputs) &&
+          planner.types[other].shape == site.result().shape)
+        return &*planner.views[other];
+    }
+  }
+  return nullptr;
+}
+
+// Channels go last, unless the best kernel for that runs along rows anyway. An input gradient lies
+// as its input did.
 DimOrder choose_order(const Site& site, Convolution conv) {
   const auto& [dtype, shape] = site.result();
   const DimOrder first = memory_order(shape.size(), false), last = memory_order(shape.size(), true);
-  if (shape[1] < kFewestLastChannels) return first;
+  if (shape[1] < kFewestLastChannels || is_weight_grad(site)) return first;
+  if (const View* partner = conv.arguments.get<bool>("transposed") ? saved_partner(site) : nullptr)
+    return partner->innermost() == 1 ? last : first;
   conv.views["out"] = {dtype, shape, dense(shape, last), {}};
   const Plan& best = offers_for(site.planner, conv, work_of(conv), site.planner.settings)[0];
   return best.is_planar && !(site.has(3) && site.view(3).innermost() == 1) ? first : last;
@@ -143,15 +182,17 @@ View plan_convolve(const Site& site) {
     View view = site.view(i);
     if (view.rank() == 0 && i == 4) view = view.expanded({site.result().shape[1]});
     const bool any_strides = i <= 1 || i == 3;
-    conv.views[kTensors[i]] = any_strides
-                                  ? planner.as_plain(site, view)
-                                  : planner.as_dense(site, view, memory_order(view.rank(), false));
+    conv.views[name_of(site, i)] =
+        any_strides ? planner.as_plain(site, view)
+                    : planner.as_dense(site, view, memory_order(view.rank(), false));
   }
   const Index constant = site.value(1) - planner.program.inputs.size();
-  if (Range{0, std::ssize(planner.program.constants)}.contains(constant)) conv.weight = constant;
-  for (const Index reader : planner.readers[planner.value_of(site.index)]) {
-    if (reader >= 0 && planner.program.steps[reader].kind == StepKind::moments)
-      conv.moment_rows = 1;
+  if (!is_weight_grad(site)) {
+    if (Range{0, std::ssize(planner.program.constants)}.contains(constant)) conv.weight = constant;
+    for (const Index reader : planner.readers[planner.value_of(site.index)]) {
+      if (reader >= 0 && planner.program.steps[reader].kind == StepKind::moments)
+        conv.moment_rows = 1;
+    }
   }
   const View result = conv.views["out"] = planner.place(site, choose_order(site, conv));
   conv.offers = offers_for(planner, conv, work_of(conv), planner.settings);
@@ -233,12 +274,14 @@ View plan_pool(const Site& site) {
 
 }  // namespace
 
-const StepRule kConvolve{infer_convolve, plan_convolve}, kPool{infer_pool, plan_pool};
+const StepRule kConvolve{infer_convolve, plan_convolve}, kWeightGrad{infer_convolve, plan_convolve},
+    kPool{infer_pool, plan_pool};
 
 void gather_moments(const Site& site, Place sums, Index rows) {
   Planner& planner = site.planner;
   for (Convolution& conv : planner.convolutions) {
-    if (planner.value_of(conv.step) != site.value(0) || conv.moments.storage >= 0) continue;
+    const bool is_free = conv.moment_rows > 0 && conv.moments.storage < 0;
+    if (planner.value_of(conv.step) != site.value(0) || !is_free) continue;
     conv.moments = sums;
     conv.moment_rows = rows;
     return;

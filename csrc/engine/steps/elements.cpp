@@ -1,4 +1,4 @@
-// Steps that make each element by itself: expressions, conversions, look-ups and resizing.
+// Steps that make each element by itself: conversions, look-ups and resizing.
 #include <numeric>
 
 #include "engine/planner.h"
@@ -6,78 +6,11 @@
 namespace dilconv::engine {
 namespace {
 
-using cpu::PointwiseProblem;
-
-constexpr Index kInstructionWords = 4;
 constexpr Index kLongestResizedAxis = 1 << 24;  // a float counts no further
-
-std::vector<cpu::Instruction> instructions_of(const Site& site) {
-  Index operands = site.inputs() + site.step.reals.size();
-  const Index count = site.step.numbers.size() / kInstructionWords;
-  site.require(site.inputs() <= PointwiseProblem::kMostInputs && count > 0 &&
-                   operands + count <= PointwiseProblem::kMostOperands,
-               "an expression is empty or too long");
-  std::vector<cpu::Instruction> instructions(count);
-  for (Index i = 0; i < count; ++i, ++operands) {
-    instructions[i].function =
-        static_cast<Function>(site.number(kInstructionWords * i, 0, kFunctions - 1));
-    for (int k = 0; k < 3; ++k)
-      instructions[i].operands[k] = site.number(kInstructionWords * i + 1 + k, 0, operands - 1);
-  }
-  return instructions;
-}
-
-Type infer_map(const Site& site) {
-  instructions_of(site);
-  Shape shape = site.floats(0);
-  for (Index i = 1; i < site.inputs(); ++i) {
-    const Shape& next = site.floats(i);
-    shape.insert(shape.begin(), std::max(next.size(), shape.size()) - shape.size(), 1);
-    auto size = shape.rbegin();
-    for (auto other = next.rbegin(); other != next.rend(); ++other, ++size) {
-      if (*size == 1) *size = *other;
-      site.require(*other == 1 || *other == *size,
-                   sentence("shapes ", text_of(site.floats(0)), " and ", text_of(next),
-                            " do not broadcast"));
-    }
-  }
-  return {DType::float32, shape};
-}
-
-// It follows an input that has all of its elements, and of those one with channels last.
-View plan_map(const Site& site) {
-  const Shape& shape = site.result().shape;
-  std::vector<View> views;
-  std::optional<View> leader;
-  for (Index i = 0; i < site.inputs(); ++i) {
-    const View& view = views.emplace_back(site.view(i).expanded(shape));
-    if (view.is_plain() && (!leader || view.innermost() < leader->innermost())) leader = view;
-  }
-  const View result =
-      site.planner.place(site, leader ? leader->order() : memory_order(shape.size(), false));
-  PointwiseProblem problem{
-      shape, {}, {site.step.reals.begin(), site.step.reals.end()}, instructions_of(site)};
-  for (const View& view : views) problem.strides.push_back(view.strides);
-  problem.strides.push_back(result.strides);
-
-  std::vector<int> may_share{result.place.storage};
-  for (const View& view : views) {
-    const auto is_another_part = [&](const View& other) {
-      return other.place.storage == view.place.storage && !other.is(view);
-    };
-    const View there{result.dtype, shape, result.strides, {view.place.storage, result.place.bytes}};
-    if (view.is(there) && std::ranges::none_of(views, is_another_part))
-      may_share.push_back(view.place.storage);
-  }
-  views.push_back(result);
-  site.planner.add(site.index, cpu::plan_pointwise(problem, site.planner.settings), views)
-      .may_share = may_share;
-  return result;
-}
 
 Type infer_convert(const Site& site) {
   const auto dtype = static_cast<DType>(site.number(0, 0, static_cast<Index>(DType::boolean)));
-  site.require(dtype != DType::bfloat16 && dtype != DType::float16, "it takes no half type");
+  site.require(!is_half(dtype) && !is_half(site.type(0).dtype), "it takes no half type");
   return {dtype, site.type(0).shape};
 }
 
@@ -128,8 +61,13 @@ cpu::Resizing mode_of(const Site& site) {
   return static_cast<cpu::Resizing>(site.number(0, 0, kLast));
 }
 
+// Whether it is the gradient of the resizing that goes the other way.
+bool is_transposed(const Site& site) {
+  return site.step.numbers.size() > 2 && site.number(2, 0, 1);
+}
+
 Type infer_resize(const Site& site) {
-  mode_of(site), site.number(1, 0, 1);
+  mode_of(site), site.number(1, 0, 1), is_transposed(site);
   Shape shape = site.floats(0);
   const Index rank = site.step.sizes.size();
   site.require(rank >= 1 && rank <= kAxes && std::ssize(shape) == rank + 2,
@@ -163,10 +101,14 @@ View plan_resize(const Site& site) {
   const cpu::Resizing mode = mode_of(site);
   for (int a = 0; a < kAxes; ++a) {
     const int axis = a - (kAxes - rank);
-    problem.axes[a] = axis < 0
-                          ? cpu::resize_axis(cpu::Resizing::nearest, 1, 1, 0, false)
-                          : cpu::resize_axis(mode, source.shape[axis + 2], result.shape[axis + 2],
-                                             site.real(axis), site.number(1, 0, 1));
+    const auto between = [&](const View& from, const View& to) {
+      return cpu::resize_axis(mode, from.shape[axis + 2], to.shape[axis + 2], site.real(axis),
+                              site.number(1, 0, 1));
+    };
+    problem.axes[a] = axis < 0 ? cpu::resize_axis(cpu::Resizing::nearest, 1, 1, 0, false)
+                      : is_transposed(site)
+                          ? between(result, source).transposed(result.shape[axis + 2])
+                          : between(source, result);
   }
   planner.add(site.index, cpu::plan_resize(std::move(problem), planner.settings), {source, result});
   return result;
@@ -174,8 +116,7 @@ View plan_resize(const Site& site) {
 
 }  // namespace
 
-const StepRule kMap{infer_map, plan_map}, kConvert{infer_convert, plan_convert},
-    kLookup{infer_lookup, plan_lookup}, kCount{infer_count, plan_count},
-    kResize{infer_resize, plan_resize};
+const StepRule kConvert{infer_convert, plan_convert}, kLookup{infer_lookup, plan_lookup},
+    kCount{infer_count, plan_count}, kResize{infer_resize, plan_resize};
 
 }  // namespace dilconv::engine

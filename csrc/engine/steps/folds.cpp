@@ -66,7 +66,7 @@ View plan_fold(const Site& site) {
 
 // The result is the means and then the variances, each [sample][group].
 Type infer_moments(const Site& site) {
-  const Shape& shape = site.floats(0);
+  const Shape& shape = site.computed(0);
   site.require(shape.size() >= 3 && shape.size() <= 2 + kAxes && element_count(shape) > 0,
                "it takes 1 to 3 spatial axes");
   site.require(site.inputs() == 1, "it takes one input");
@@ -77,7 +77,7 @@ Type infer_moments(const Site& site) {
 
 View plan_moments(const Site& site) {
   Planner& planner = site.planner;
-  const Shape& shape = site.floats(0);
+  const Shape& shape = site.type(0).shape;
   const Index rows = site.result().shape[1], groups = site.result().shape[2], channels = shape[1];
   const View sums =
       planner.scratch({DType::uint8, {rows * channels, sizeof(cpu::Moments::Sums)}}, {0, 1});

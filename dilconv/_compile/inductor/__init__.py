@@ -13,10 +13,16 @@ from torch import fx
 
 import dilconv
 from dilconv import _passes as passes
-from dilconv._compile.inductor import lowering, respelling
+from dilconv._compile.inductor import lowering
 from dilconv._compile.weights import Weights
-from dilconv._passes import constants, nodes, pools
+from dilconv._passes import constants, nodes, pools, resizing
 from dilconv._runtime import private
+
+# Inductor would round these its own way.
+_AMBIGUOUS_RESIZINGS = {
+    getattr(nodes.aten, op).vec: functools.partial(resizing.as_one_op, op, if_ambiguous=True)
+    for op in resizing.MODES
+}
 
 
 class _Pass(private.CustomGraphPass):
@@ -89,15 +95,14 @@ def compile_with_inductor(
         ("post_grad_custom_post_pass", lowering.write_into_concatenations),
     ):
         settings[hook] = _Pass(ours, settings.get(hook, getattr(config, hook)))
-    respelling.respell(module)
-    known = {f"{f.__module__}.{f.__name__}": _source_hash().hex() for f in respelling.FUNCTIONS}
-    cacheable = "unsafe_marked_cacheable_functions"  # safe, since their source is in the key
-    settings[cacheable] = known | settings.get(cacheable, getattr(config, cacheable))
     compile = functools.partial(
         private.inductor.compile_fx, module, examples, config_patches=settings
     )
     # Given the table itself, Inductor would bypass its caches, since it cannot pickle one.
-    with mock.patch.object(private.inductor, "select_decomp_table", decompositions):
+    with (
+        mock.patch.object(private.inductor, "select_decomp_table", decompositions),
+        private.replacing_composites(_AMBIGUOUS_RESIZINGS),
+    ):
         if not stored:
             return compile()
         settings["freezing"] = False  # Inductor's own, which would do the same job first

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dilconv._engine import steps
-from dilconv._engine.rules.table import RULES, Type, require_floats, rule
+from dilconv._engine.rules.table import RULES, Type, require_computed, rule
 from dilconv._engine.steps import Value, apply, require
 
 
@@ -24,14 +24,14 @@ def _clamp(x: Value, least: Any = None, most: Any = None) -> Value:
     return x if most is None else apply("minimum", x, most)
 
 
-def _where_positive(x: Any, then: Any, otherwise: Any) -> Value:
+def where_positive(x: Any, then: Any, otherwise: Any) -> Value:
     return apply("select", apply("greater", x, 0), then, otherwise)
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     if (alpha, scale, input_scale) == (1, 1, 1):
         return apply("elu", x)
-    return _scaled(_where_positive(x, x, apply("expm1", _scaled(x, input_scale)) * alpha), scale)
+    return _scaled(where_positive(x, x, apply("expm1", _scaled(x, input_scale)) * alpha), scale)
 
 
 def _softplus(x: Value, beta: float, threshold: float) -> Value:
@@ -44,6 +44,7 @@ def _softplus(x: Value, beta: float, threshold: float) -> Value:
 def _power(x: Any, exponent: Any) -> Value:
     """ATen has the same special cases."""
     special: dict[Any, Callable[[], Value]] = {
+        1: lambda: apply("none", x),
         2: lambda: apply("square", x),
         3: lambda: apply("square", x) * x,
         0.5: lambda: apply("sqrt", x),
@@ -91,6 +92,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: _same(name) for name in ("maximum", "minimum", "atan2", "square")},
     **dict.fromkeys(("clamp", "clamp_min"), _clamp),
     "clamp_max": _same("minimum"),
+    "sgn": _same("sign"),
     "hardtanh": lambda x, *limits: apply("relu6", x) if limits == (0, 6) else _clamp(x, *limits),
     "threshold": lambda x, limit, value: apply("select", apply("at_least", limit, x), value, x),
     "_prelu_kernel": _same("leaky_relu"),
@@ -131,13 +133,15 @@ _TESTS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _register(name: str, formula: Callable[..., Value], *, is_test: bool) -> None:
+def register_formula(name: str, formula: Callable[..., Value], *, is_test: bool = False) -> None:
     def lower(result: Type, **given: Any) -> Value:
         if is_test:
             require(result.dtype == torch.bool, "it computes on integers")
-            require_floats(*(x for x in given.values() if isinstance(x, Value)))
+            for operand in (x for x in given.values() if isinstance(x, Value)):
+                require_computed(operand)
+                operand.is_rounded = operand.dtype in steps.HALVES
         else:
-            require_floats(result)
+            require_computed(result)
         return formula(*given.values())
 
     RULES[name] = lower
@@ -145,12 +149,12 @@ def _register(name: str, formula: Callable[..., Value], *, is_test: bool) -> Non
 
 for _table in (_FORMULAS, _TESTS):
     for _name, _formula in _table.items():
-        _register(_name, _formula, is_test=_table is _TESTS)
+        register_formula(_name, _formula, is_test=_table is _TESTS)
 
 
 @rule("glu")
 def _glu(self: Value, dim: int, result: Type) -> Value:
-    require_floats(result)
+    require_computed(result)
     half = result.shape[dim]
     return steps.narrow(self, dim, 0, half) * apply("sigmoid", steps.narrow(self, dim, half, half))
 
@@ -159,10 +163,18 @@ def as_dtype(x: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bool:
         require(x.dtype != torch.float64, "it has float64 values")
         return _not(_not(x))
-    return steps.convert(x, dtype)
+    result = steps.convert(x, dtype)
+    result.is_rounded = dtype in steps.HALVES
+    return result
 
 
-@rule("_to_copy", "convert_element_type")
+@rule("convert_element_type")
+def _loose_cast(a: Value, result: Type, **_: Any) -> Value:
+    """Only decompositions have it, between their own steps."""
+    return (as_dtype if result.dtype == torch.bool else steps.convert)(a, result.dtype)
+
+
+@rule("_to_copy")
 def _cast(result: Type, **given: Any) -> Value:
     return as_dtype(next(iter(given.values())), result.dtype)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from dilconv._engine.rules.table import RULES, Type, known, require_floats, rule
-from dilconv._engine.steps import Value, apply, fold, require, reshape
+from dilconv._engine.rules.table import RULES, Type, known, require_computed, require_floats, rule
+from dilconv._engine.steps import Value, apply, convert, fold, require, reshape
 
 
 def _axes(x: Value, dim: Any) -> Sequence[int]:
-    require_floats(x)
+    require_computed(x)
     require(x.rank, "it reduces a number")
     return [dim] if isinstance(dim, int) else dim or range(x.rank)
 
@@ -19,13 +19,15 @@ def _axes(x: Value, dim: Any) -> Sequence[int]:
 def _register_plain(name: str, reduction: str) -> None:
     @rule(name)
     def lower(self: Value, result: Type, dim: Any = None, **_: Any) -> Value:
-        require_floats(result)
+        # An extreme of unrounded values could equal none of the rounded ones.
+        (require_computed if reduction in ("sum", "mean") else require_floats)(result)
         return reshape(fold(reduction, self, _axes(self, dim)), result.shape)
 
 
 def _register_extreme(name: str) -> None:
     @rule(f"arg{name}")
     def position(self: Value, dim: int | None, result: Type, **_: Any) -> Value:
+        require_floats(self)
         self = reshape(self, [math.prod(self.shape)]) if dim is None else self
         return reshape(fold(f"arg{name}", self, _axes(self, dim)), result.shape)
 
@@ -68,7 +70,7 @@ def _deviation(**given: Any) -> Value:
 @rule("linalg_vector_norm")
 def _norm(self: Value, ord: float, dim: Any, result: Type, **_: Any) -> Value:
     require(ord in (1, 2, math.inf), f"it is a norm of order {ord}")
-    require_floats(result)
+    require_computed(result)
     if ord == 2:
         return reshape(
             apply("sqrt", fold("sum", apply("square", self), _axes(self, dim))), result.shape
@@ -79,11 +81,11 @@ def _norm(self: Value, ord: float, dim: Any, result: Type, **_: Any) -> Value:
 
 
 @rule("_weight_norm_interface")
-def _weight_norm(v: Value, g: Value, dim: int, **_: Any) -> list[Value | None]:
+def _weight_norm(v: Value, g: Value, dim: int, result: list[Type]) -> list[Value]:
     axes = [axis for axis in _axes(v, None) if axis != dim % v.rank]
     require(axes, "it has one axis")
     norms = apply("sqrt", fold("sum", apply("square", v), axes))
-    return [v * (reshape(g, norms.shape) / norms), None]
+    return [v * (reshape(g, norms.shape) / norms), reshape(norms, result[1].shape)]
 
 
 @rule("_softmax")
@@ -102,7 +104,8 @@ def _log_softmax(self: Value, dim: int, **_: Any) -> Value:
 def _layer_norm(
     input: Value, normalized_shape: list[Any], weight: Any, bias: Any, eps: float, **_: Any
 ) -> list[Value | None]:
-    require_floats(input, weight, bias)
+    require_computed(input, weight, bias)
+    input, weight, bias = (x and convert(x, torch.float32) for x in (input, weight, bias))
     width = math.prod(normalized_shape)
     rows = reshape(input, [*input.shape[: -len(normalized_shape)], width])
     operands = [rows, *(each and reshape(each, [width]) for each in (weight, bias))]
@@ -112,11 +115,12 @@ def _layer_norm(
 
 @rule("moments")
 def _moments(input: Value, groups: int, per_sample: bool, result: Type) -> Value:
-    require_floats(input)
+    require_computed(input)
     return Value("moments", result.shape, torch.float32, [input], known([groups, per_sample]))
 
 
 @rule(*(f"adaptive_max_pool{rank}d" for rank in (2, 3)))
 def _global_maximum(self: Value, output_size: list[int], **_: Any) -> list[Value | None]:
     require(set(output_size) == {1}, "it is an adaptive maximum with several results")
+    require_floats(self)
     return [fold("max", self, _axes(self, range(-len(output_size), 0))), None]

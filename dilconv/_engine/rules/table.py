@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from dilconv._engine.steps import Size, Value, require
+from dilconv._engine.steps import HALVES, Size, Value, require
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}  # by the op's name
@@ -32,6 +32,11 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def require_floats(*tensors: Value | Type | None) -> None:
     for tensor in filter(None, tensors):
         require(tensor.dtype == torch.float32, f"it computes in {str(tensor.dtype)[6:]}")
+
+
+def require_computed(*tensors: Value | Type | None) -> None:
+    """As `require_floats`, for steps that take half types too."""
+    require_floats(*(tensor for tensor in tensors if tensor and tensor.dtype not in HALVES))
 
 
 def known(numbers: Sequence[Any]) -> list[int]:

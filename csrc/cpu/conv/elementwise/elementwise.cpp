@@ -6,6 +6,7 @@
 #include "cpu/conv/driver.h"
 #include "cpu/conv/split_sums.h"
 #include "cpu/conv/staging/output_writer.h"
+#include "cpu/steps/step_kernels.h"
 
 namespace dilconv::cpu {
 namespace {
@@ -100,7 +101,9 @@ struct EpilogueGrad : Pointwise<Real> {
              problem.epilogue.activation == Activation::none ? problem.output : problem.side),
         // Planar channels keep a vector of sums each.
         sums({chunks.count, blocking.count(), 1, chunks.width * (planar ? kernels.lanes : 1), 1},
-             workspace) {}
+             workspace),
+        steps(step_kernels_for(settings.isa, sizeof(Real) == 4 ? DType::float32 : DType::float64)) {
+  }
 
   void run(const Buffers& buffers, const Launch& launch) const {
     sums.run(
@@ -127,8 +130,16 @@ struct EpilogueGrad : Pointwise<Real> {
     if (epilogue.activation != Activation::none) {
       const Staged<Real> saved = this->staged(this->second, launch, worker);
       Region::output(conv, conv.input, block).load(kernels, buffers[kSaved], channels, saved);
-      kernels.activation_grad(epilogue.activation, epilogue.negative_slope, grads.data, saved.data,
-                              this->rows(block, channels) * grads.pitch);
+      Real slopes[64 / sizeof(Real)];  // the widest vector
+      std::ranges::fill(slopes, epilogue.negative_slope);
+      const Rows vectors{grads.data, lanes};
+      steps.map[static_cast<int>(gradient_of(epilogue.activation))](
+          {{saved.data, lanes},
+           vectors,
+           {slopes, 0},
+           vectors,
+           this->rows(block, channels) * grads.pitch / lanes,
+           lanes});
       Region::output(conv, conv.side, block).store(kernels, buffers[kResult], channels, grads);
     }
     if (!buffers[kBiasGrad]) return;
@@ -143,6 +154,7 @@ struct EpilogueGrad : Pointwise<Real> {
   }
 
   SplitSums<Real> sums;
+  const StepKernels& steps;
 };
 
 Conv as_conv(const EpilogueGradProblem& problem) {

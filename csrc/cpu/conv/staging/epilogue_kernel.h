@@ -70,36 +70,6 @@ void affine(const Affine<Real>& arguments) {
   }
 }
 
-// `saved` is as EpilogueGradProblem says.
-template <class V>
-DILCONV_INLINE V through_activation(Activation activation, LaneOf<V> slope, V grad, V saved) {
-  constexpr LaneOf<V> kDensityAtZero = 0.39894228040143268;
-  switch (activation) {
-    case Activation::none:
-      return grad;
-    case Activation::relu:
-      return saved <= 0 ? V{} : grad;
-    case Activation::relu6:
-      return saved <= 0 ? V{} : saved >= 6 ? V{} : grad;
-    case Activation::leaky_relu:
-      return saved > 0 ? grad : grad * slope;
-    case Activation::elu:
-      return saved > 0 ? grad : grad * (saved + 1);
-    case Activation::gelu:
-      return grad * (normal_cdf(saved) + saved * kDensityAtZero * exp(saved * saved / -2));
-    case Activation::silu: {
-      const V gate = sigmoid(saved);
-      return grad * gate * (1 + saved * (1 - gate));
-    }
-    case Activation::hardswish:
-      return saved <= -3 ? V{} : saved >= 3 ? grad : grad * ((2 * saved + 3) / 6);
-    case Activation::sigmoid:
-      return grad * saved * (1 - saved);
-    default:
-      return grad * (1 - saved * saved);
-  }
-}
-
 template <Activation Kind, class Real>
 void activate_rows_with(Real slope, Real* values, Index rows, Index pitch, Index count) {
   for (; rows > 0; --rows, values += pitch) {
@@ -229,14 +199,6 @@ void finish(const Finish<Real>& step, const Real* sums, Index pitch, Cells cells
       finish_vector<Stored>(step, from, pitch, some, c);
     }
     if (c < channels.end) finish_vector<Stored>(step, from, pitch, some, c, int(channels.end - c));
-  }
-}
-
-template <class Real>
-void activation_grad(Activation activation, Real slope, Real* grad, const Real* saved,
-                     Index count) {
-  for (Index i = 0; i < count; i += kLanes<Real>) {
-    store(grad + i, through_activation(activation, slope, load(grad + i), load(saved + i)));
   }
 }
 

@@ -63,7 +63,6 @@ Kernels<Real> make_table() {
   table.affine = affine<Real>;
   table.activate = activate<Real>;
   table.activate_rows = activate_rows<Real>;
-  table.activation_grad = activation_grad<Real>;
   table.add_rows = add_rows<Real>;
   table.zero = zero<Real>;
   add_typed_kernels(table);
