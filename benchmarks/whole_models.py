@@ -257,6 +257,21 @@ def _step(model: Any, input: Tensor) -> None:
     model.zero_grad()
 
 
+def _share_outside_kernels(call: Call) -> float:
+    """Watching the kernels slows the rest, so whole steps are timed in turn with watched ones."""
+    shares = []
+    for _ in range(3):
+        start = time.perf_counter()
+        call()
+        whole = time.perf_counter() - start
+        with region.timing() as steps, torch.autograd.profiler.profile() as profile:
+            call()
+        ops = [event for event in profile.key_averages() if event.key.startswith("dilconv::")]
+        inside = sum(step[2] for step in steps) + sum(op.self_cpu_time_total for op in ops) / 1e6
+        shares.append(1 - inside / whole)
+    return statistics.median(shares)
+
+
 def _measure_training(model: nn.Module, input: Tensor, args: argparse.Namespace) -> Row:
     forms = {"backend": (torch.compile(model, backend="dilconv", dynamic=False), input)}
     if args.full:
@@ -272,8 +287,9 @@ def _measure_training(model: nn.Module, input: Tensor, args: argparse.Namespace)
     row = {"input": "x".join(map(str, input.shape)), **_race(calls, ours, args)}
     row["first call, s"] = first["backend"]
     row["first call"] = contenders.ratio(first["backend"], first.get("inductor"))
-    if input.is_cpu and "eager" in calls:
-        row |= _memory(calls["backend"], calls["eager"])
+    if input.is_cpu:
+        row["outside"] = _share_outside_kernels(calls["backend"])
+        row |= _memory(calls["backend"], calls.get("eager"))
     return row
 
 
@@ -281,12 +297,15 @@ def training(args: argparse.Namespace) -> Result:
     """public models: a training step and its peak memory against eager and Inductor"""
 
     def summarise(result: Result) -> None:
-        result.target("geometric mean", geometric_mean, result.column("ratio"), 2.5)
-        result.target("every model", min, result.column("ratio"), 1.5)
-        result.target("peak memory, every model", max, result.column("memory"), 1, at_most=True)
-        first_calls = result.column("first call")
-        result.target("first call, every model", max, first_calls, 1.3, at_most=True)
+        result.target("geometric mean", geometric_mean, result.column("ratio"), 2.7)
+        result.target("every model", min, result.column("ratio"), 1.7)
+        result.target("memory, mean", geometric_mean, result.column("memory"), 0.55, at_most=True)
+        for column, limit in (("outside", 0.12), ("first call", 0.5)):
+            result.target(f"{column}, every model", max, result.column(column), limit, at_most=True)
 
     result = Result("Training step of public models", notes=[LEGEND])
-    result.notes.append("`first call` is the backend's over Inductor's.")
+    result.notes.append(
+        "`first call` is the backend's over Inductor's. `outside` is the share of its step outside "
+        "our kernels, which the loss is too."
+    )
     return _each_model(result, _measure_training, summarise, args)

@@ -8,10 +8,13 @@ import torch
 
 from dilconv._engine.sizes import bits
 from dilconv._engine.steps import IDENTITY, VIEWS, Value, dtype_number, is_sum
+from dilconv._runtime.library import native
 
 # Of one expression: inside csrc/cpu/steps/steps.h's limits, and its registers stay in cache.
 _MOST_INPUTS, _MOST_RESULTS, _MOST_MEMBERS = 10, 6, 32
 _MOST_SKIPPED = 48  # steps between two expressions that merge
+_MOST_REPEATED = 4  # maps in a row
+_ARITHMETIC = {*map(native.FUNCTIONS.index, ("none", "add", "subtract", "multiply", "multiply_add"))}
 
 Readers = dict[Value, list[Any]]  # None stands for the caller
 
@@ -53,6 +56,33 @@ def _share_views(values: Sequence[Value]) -> None:
         if value.kind in VIEWS:
             key = value.kind, *value.inputs, tuple(value.numbers), tuple(value.sizes)
             same[value] = first.setdefault(key, value)
+
+
+def _repeat_cheap_maps(values: Sequence[Value], readers: Readers) -> list[Value]:
+    """A little arithmetic on one stored tensor is done by each reader, and so is never stored."""
+    depths: dict[Value, int] = {}
+
+    def depth_of(value: Value) -> int:
+        return depths.get(value, _MOST_REPEATED) if value.kind == "map" else 0
+
+    for value in (x for x in values if x.kind == "map" and x.numbers[0] in _ARITHMETIC):
+        whole = [x for x in value.tensors if x.shape == value.shape]
+        if len(whole) == 1 and (depth := depth_of(whole[0])) < _MOST_REPEATED:
+            depths[value] = depth + 1
+    result = []
+    for value in reversed(values):
+        result.append(value)
+        first, *others = dict.fromkeys(readers[value])
+        is_cheap = others and value in depths and not value.is_rounded
+        if is_cheap and all(x and _Unit.of(x).shape == value.shape for x in readers[value]):
+            readers[value] = [first]
+            for reader in others:
+                result.append(copy := dataclasses.replace(value))
+                reader.inputs = [copy if x is value else x for x in reader.inputs]
+                readers[copy] = [reader]
+                for source in copy.tensors:
+                    readers[source].append(copy)
+    return result[::-1]
 
 
 def _trees(values: Sequence[Value], readers: Readers) -> list[_Unit]:
@@ -144,7 +174,7 @@ def arrange(values: Sequence[Value], results: Sequence[Value]) -> Iterator[tuple
             readers[source].append(value)
     made = [x for x in values if readers[x] and x.kind not in ("input", "constant")]
     units: list[_Unit] = []
-    for unit in _trees(made, readers):
+    for unit in _trees(_repeat_cheap_maps(made, readers), readers):
         if unit.shape is None or not _merge_into_earlier(units, unit):
             units.append(unit)
     for unit in units:

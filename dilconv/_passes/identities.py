@@ -8,6 +8,7 @@ from torch import fx
 from dilconv._passes import edges, nodes
 
 _IDENTITIES_AT_ONE_SHAPE = ("clone", "alias", "detach", "slice", "expand", "view", "_unsafe_view")
+_PADS = ("reflection_pad", "replication_pad")  # and their gradients
 
 
 def remove_restridings(graph: fx.Graph) -> None:
@@ -45,7 +46,9 @@ def read_sizes_at_their_source(graph: fx.Graph) -> None:
 
 
 def _is_identity(node: Any) -> bool:
-    if not (nodes.name(node) in _IDENTITIES_AT_ONE_SHAPE or nodes.is_cast(node)):
+    name = nodes.name(node)
+    pads_nothing = name.startswith(_PADS) and all(nodes.static(n) == 0 for n in node.args[-1])
+    if not (name in _IDENTITIES_AT_ONE_SHAPE or pads_nothing or nodes.is_cast(node)):
         return False
     owner = nodes.base(node.args[0])
     return (

@@ -106,6 +106,9 @@ def depends_on_data(node: fx.Node) -> bool:
 
 
 def has_data_dependent_size(fake: Any) -> bool:
+    is_tensor = isinstance(fake, Tensor) and fake.layout == torch.strided
+    if is_tensor and {*map(type, (*fake.shape, *fake.stride(), fake.storage_offset()))} == {int}:
+        return False  # far sooner than torch would say so
     return isinstance(fake, Tensor | torch.SymInt) and bool(free_unbacked_symbols(fake))
 
 

@@ -1,4 +1,4 @@
-"""`torch.compile(backend="dilconv")` as users call it. Inductor compiles for training."""
+"""`torch.compile(backend="dilconv")` as users call it. Inductor compiles for float64."""
 
 import collections
 import copy
@@ -41,7 +41,8 @@ def test_it_is_found_by_name_without_an_import():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_training_runs_our_kernels_in_both_directions():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_training_runs_our_kernels_in_both_directions(dtype):
     def forward(m, x):
         y = F.max_pool2d(m.block(x), 2)
         y = F.interpolate(m.norm(y), scale_factor=2, mode="bilinear")
@@ -49,12 +50,14 @@ def test_training_runs_our_kernels_in_both_directions():
 
     parts = {"side": nn.Conv2d(8, 8, 1), "head": nn.Conv2d(16, 2, 1)}
     model = Model(forward, block=block(), norm=nn.InstanceNorm2d(8, affine=True), **parts).train()
-    stock, fast, x = copy.deepcopy(model), torch.compile(model, backend="dilconv"), image()
+    model, x = model.to(dtype), image().to(dtype)
+    stock, fast = copy.deepcopy(model), torch.compile(model, backend="dilconv")
     assert_same(step(model, fast, [x]), step(stock, stock, [x]))
     with torch.profiler.profile() as profile:
         step(model, fast, [x])
     names = {event.name for event in profile.events()}
-    assert {"dilconv::chain_weight_grad", "dilconv::window_scatter"} <= names
+    assert "dilconv::window_scatter" in names
+    assert ("dilconv::chain_weight_grad" in names) == (dtype == torch.float64)
     assert not [name for name in names if name.startswith(("aten::conv", "aten::max_pool"))]
 
 
@@ -73,11 +76,13 @@ def test_training_runs_our_kernels_in_both_directions():
     ],
     ids=str,
 )
-def test_interpolation(settings):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_interpolation(settings, dtype):
     rank = 3 if settings["mode"] == "trilinear" else 2
     layer = getattr(nn, f"Conv{rank}d")(3, 9, 1)
     model = Model(lambda m, x: F.interpolate(m.layer(x), **settings), layer=layer)
-    check(model, torch.randn(2, 3, *(5, 6, 3)[:rank]), backend="dilconv", train=True)
+    x = torch.randn(2, 3, *(5, 6, 3)[:rank], dtype=dtype)
+    check(model.to(dtype), x, backend="dilconv", train=True)
 
 
 @slow
@@ -105,8 +110,8 @@ def test_autocast():
 def test_a_second_process_finds_the_graph_in_inductor_s_cache(tmp_path):
     program = (
         "import torch; from torch._dynamo.utils import counters;"
-        "net = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.MaxPool2d(2));"
-        "torch.compile(net, backend='dilconv')(torch.ones(1, 2, 4, 4)).sum().backward();"
+        "net = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.MaxPool2d(2)).double();"
+        "torch.compile(net, backend='dilconv')(torch.ones(1, 2, 4, 4).double()).sum().backward();"
         "print(counters['aot_autograd']['autograd_cache_hit'],"
         " counters['inductor']['fxgraph_cache_hit'])"
     )

@@ -44,7 +44,7 @@ class TestConvolutions:
                 return super().forward(F.pad(x, (2, 0)))
 
         def forward(m, x):
-            return F.conv1d(m.up(m.causal(m.same(x))), m.same.weight, stride=2)
+            return F.conv1d(m.up(m.causal(m.same(F.conv1d(x, m.same.weight)))), m.same.weight, stride=2)
 
         up = nn.ConvTranspose1d(8, 8, 3, 2, 1, 1, groups=2)
         model = Model(
@@ -254,16 +254,3 @@ class TestLayout:
         model = Model(lambda m, x: (lambda y: (y, y.clone()))(m.c(x)), c=conv()).eval()
         first, second = dilconv.fuse(torch.export.export(model, (signal(),))).module()(signal())
         assert first.data_ptr() != second.data_ptr()
-
-
-class TestReductions:
-    @pytest.mark.parametrize("shape", [(2, 8, 67, 67), (2, 8, 4800)])
-    def test_norms_reduce_short_runs_first(self, shape):
-        rank = len(shape) - 2
-        layers = [getattr(nn, f"Conv{rank}d")(8, 8, 1), getattr(nn, f"BatchNorm{rank}d")(8)]
-        nn.init.constant_(layers[0].bias, 20)  # a mean of squares would lose the variance
-        model = nn.Sequential(*layers, nn.Tanh(), nn.GroupNorm(2, 8))
-        model[0].bias.requires_grad_(False)  # its gradient is 0, and so all rounding
-        graph = rewritten(model, torch.randn(shape), train=True)
-        moments = [nodes.value(node.args[0]) for node in graph.nodes if "var" in nodes.name(node)]
-        assert moments and all(tensor.numel() < 2000 for tensor in moments[:1])

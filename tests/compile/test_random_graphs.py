@@ -48,10 +48,14 @@ def test_the_passes(seed):
     assert not [name for name in left if "convolution" in name or "pool" in name]
 
 
-@pytest.mark.parametrize("seed", seeds(2, 10))
+@pytest.mark.parametrize("seed", seeds(2, 28))
 def test_dynamic_shapes(seed):
-    train = seed % 3 == 1
-    compile_and_compare(seed, Rewriter() if train else "dilconv", train, dynamic=True)
+    compile_and_compare(seed, "dilconv", seed % 3 != 0, dynamic=True)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 142))
+def test_training(seed):
+    compile_and_compare(seed, "dilconv", True)
 
 
 @pytest.mark.parametrize("seed", seeds(3, 57))
@@ -76,4 +80,4 @@ def test_fused_models_whose_weights_change(seed):
 
 @pytest.mark.parametrize("seed", seeds(2, 7))
 def test_the_backend(seed):
-    compile_and_compare(seed, "dilconv", seed % 3 == 1, options={"freeze": seed % 3 == 0})
+    compile_and_compare(seed, "dilconv", False, options={"freeze": seed % 2 == 0})

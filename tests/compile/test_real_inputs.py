@@ -180,6 +180,11 @@ _OTHERS = {
     "mm": lambda op, x: op(x[0, :, 0], x[1, :, 0].T),
     "addmm": lambda op, x: op(x[0, :, 0, 0], x[0, :, 0], x[1, :, 0].T),
     "bmm": lambda op, x: op(x[0], x[1].mT),
+    "glu_backward": lambda op, x: op(x[:, :4], x, 1),
+    **dict.fromkeys(
+        ("_softmax_backward_data", "_log_softmax_backward_data"),
+        lambda op, x: op(x, (x - 1e3).tanh(), 1, x.dtype),
+    ),
     "sym_numel": lambda op, x: op(x),
     "rev": lambda _, x: torch.ops.prims.rev(x, [1]),
     "convert_element_type": lambda _, x: torch.ops.prims.convert_element_type(x, torch.float64),

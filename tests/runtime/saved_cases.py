@@ -86,6 +86,16 @@ class Branches(nn.Module):
         return *results, *views, x.amin((1, 3)), x.sum(2), (x * 9).to(torch.int8)
 
 
+class Gradients(nn.Module):
+    """A model that takes derivatives by itself has the steps of training."""
+
+    def forward(self, x):
+        through = torch.ops.aten.silu_backward(x.flip(1), x)
+        weights = nn.grad.conv2d_weight(x, (8, 8, 3, 2), through[..., 1:], padding=(1, 0))
+        spread = torch.ops.aten._adaptive_avg_pool2d_backward(x[..., :4], x)
+        return through, through.mean((0, 2)), (through * x).sum(1), weights, spread
+
+
 class Codec(nn.Module):
     def __init__(self):
         super().__init__()
@@ -148,6 +158,7 @@ MODELS = {
     "tokens": (Tokens, _tokens, ({1: FREE}, None)),
     "volume": (Volume, _volume, ({3: FREE},)),
     "branches": (Branches, _branches, ({3: FREE},)),
+    "gradients": (Gradients, _branches, ({3: FREE},)),
     "spectra": (Denoiser, lambda n: (torch.randn(n // 3, 48),), ({0: FREE},)),
 }
 # The same, with their time axes.

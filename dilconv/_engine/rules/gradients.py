@@ -5,8 +5,8 @@ from typing import Any
 
 from dilconv._engine import steps
 from dilconv._engine.rules.arithmetic import register_formula, where_positive
-from dilconv._engine.rules.table import Type, require_computed, rule
-from dilconv._engine.steps import Value, apply, fold, reshape
+from dilconv._engine.rules.table import Type, known, require_computed, require_floats, rule
+from dilconv._engine.steps import Size, Value, apply, fold, narrow, require, reshape
 from dilconv._runtime.library import native
 
 
@@ -73,9 +73,46 @@ def _prelu(grad_output: Value, self: Value, weight: Value, **_: Any) -> list[Val
 def _glu(grad_output: Value, self: Value, dim: int, result: Type) -> Value:
     require_computed(result)
     half = grad_output.shape[dim]
-    gate = apply("sigmoid", steps.narrow(self, dim, half, half))
-    gated = _through("sigmoid", grad_output * steps.narrow(self, dim, 0, half), gate)
+    gate = apply("sigmoid", narrow(self, dim, half, half))
+    gated = _through("sigmoid", grad_output * narrow(self, dim, 0, half), gate)
     return steps.concatenate([grad_output * gate, gated], dim)
+
+
+def _with_added(x: Value, axis: int, parts: list[tuple[Size, Value]]) -> Value:
+    """Each part is added from its position on. They are in order, and do not overlap."""
+    pieces, end = [], 0
+    for start, part in parts:
+        pieces.append(narrow(x, axis, end, start - end))
+        pieces.append(narrow(x, axis, start, part.shape[axis]) + part)
+        end = start + part.shape[axis]
+    return steps.concatenate([*pieces, narrow(x, axis, end, x.shape[axis] - end)], axis)
+
+
+def _register_padding(kind: str) -> None:
+    @rule(*(f"{kind}_pad{rank}d_backward" for rank in (1, 2, 3)))
+    def lower(grad_output: Value, padding: list[Size], result: Type, **_: Any) -> Value:
+        require_floats(result)
+        require(min(known(padding)) >= 0, "it crops")
+        x = grad_output
+        for number, (lo, hi) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+            axis = x.rank - 1 - number
+            size, parts = result.shape[axis], []
+            for start, count, is_last in (0, lo, False), (lo + size, hi, True):
+                if count and kind == "reflection":
+                    mirrored = narrow(x, axis, start + count - 1, count, -1)
+                    parts.append((size - 1 - count if is_last else 1, mirrored))
+                elif count:
+                    total = fold("sum", narrow(x, axis, start, count), [axis])
+                    parts.append((size - 1 if is_last else 0, total))
+            x = narrow(x, axis, lo, size)
+            are_apart = isinstance(size, int) and size >= lo + hi + 2
+            for some in [parts] if are_apart else [[part] for part in parts]:
+                x = _with_added(x, axis, some)
+        return x
+
+
+for _kind in ("reflection", "replication"):
+    _register_padding(_kind)
 
 
 @rule("epilogue_grad")
