@@ -14,7 +14,9 @@ from dilconv._runtime.library import native
 _MOST_INPUTS, _MOST_RESULTS, _MOST_MEMBERS = 10, 6, 32
 _MOST_SKIPPED = 48  # steps between two expressions that merge
 _MOST_REPEATED = 4  # maps in a row
-_ARITHMETIC = {*map(native.FUNCTIONS.index, ("none", "add", "subtract", "multiply", "multiply_add"))}
+_ARITHMETIC = {
+    *map(native.FUNCTIONS.index, ("none", "add", "subtract", "multiply", "multiply_add"))
+}
 
 Readers = dict[Value, list[Any]]  # None stands for the caller
 

@@ -34,7 +34,7 @@ def recompute_in_backward(graph: fx.Graph) -> None:
         readers = _late_readers(node)
         cheap = [reader for reader in readers if _computes_in_passing(reader)]
         is_needed = node in saved or (len(cheap) < len(readers) and not _may_fold(node))
-        recipe = _recipe(node, saved) if cheap and not is_needed else None
+        recipe = _recipe(node, saved) if cheap and not is_needed else []
         for reader in cheap if recipe else ():
             reader.replace_input_with(node, _copied(recipe, reader))
         if is_needed or (cheap and not recipe):
@@ -74,12 +74,12 @@ def _may_fold(node: fx.Node) -> bool:
     )
 
 
-def _recipe(result: fx.Node, saved: set[Any]) -> Any:
+def _recipe(result: fx.Node, saved: set[Any]) -> list[fx.Node]:
     """The pointwise nodes that give it from one saved tensor of its shape and smaller ones."""
     found, sources = [result], set()
     for node in found:
         if not _is_repeatable(node) or len(found) > _MOST_NODES:
-            return None
+            return []
         for operand in node.all_input_nodes:
             tensor = nodes.value(operand)
             if isinstance(tensor, Tensor) and nodes.same_shape(tensor, nodes.value(result)):
@@ -87,7 +87,7 @@ def _recipe(result: fx.Node, saved: set[Any]) -> Any:
                     sources.add(operand)
                 elif operand not in found:
                     found.append(operand)
-    return sorted(found) if len(sources) == 1 else None
+    return sorted(found) if len(sources) == 1 else []
 
 
 def _is_repeatable(node: Any) -> bool:

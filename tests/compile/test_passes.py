@@ -44,7 +44,9 @@ class TestConvolutions:
                 return super().forward(F.pad(x, (2, 0)))
 
         def forward(m, x):
-            return F.conv1d(m.up(m.causal(m.same(F.conv1d(x, m.same.weight)))), m.same.weight, stride=2)
+            return F.conv1d(
+                m.up(m.causal(m.same(F.conv1d(x, m.same.weight)))), m.same.weight, stride=2
+            )
 
         up = nn.ConvTranspose1d(8, 8, 3, 2, 1, 1, groups=2)
         model = Model(

@@ -80,7 +80,9 @@ def test_every_gradient_on_every_instruction_set(functions):
         expected = step(model, model, inputs)
         for isa in native.available_isas():
             with dilconv.options.override(isa=isa):
-                torch.testing.assert_close(step(model, fast, inputs), expected, rtol=2e-5, atol=2e-3)
+                torch.testing.assert_close(
+                    step(model, fast, inputs), expected, rtol=2e-5, atol=2e-3
+                )
         assert left_to_torch(functools.partial(step, model, fast, inputs)) == []
 
 
@@ -226,7 +228,12 @@ def test_one_graph_serves_every_batch_and_size():
 def test_inputs_results_and_buffers_may_be_written_before_the_backward_pass():
     def forward(m, x):
         y = m.first(F.pad(x, (2, 0)))
-        results = y, m.second(x * 2), m.second(y * 2), m.second((m.first(x.sin()) - m.centre).tanh())
+        results = (
+            y,
+            m.second(x * 2),
+            m.second(y * 2),
+            m.second((m.first(x.sin()) - m.centre).tanh()),
+        )
         m.centre += 1
         return results
 

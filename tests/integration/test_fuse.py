@@ -1,5 +1,6 @@
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -309,3 +310,10 @@ def test_memory_format_is_kept():
 def test_a_lazy_model_must_run_first():
     with pytest.raises(ValueError, match="run the model once"):
         dilconv.fuse(nn.LazyConv2d(3, 3))
+
+
+def test_explain_names_the_layers_inside_a_captured_part():
+    parts = nn.ModuleDict({"encoder": nn.Sequential(nn.Conv1d(2, 2, 1))})
+    parts.forward = types.MethodType(lambda self, x: self.encoder(x), parts)
+    rows = dilconv.explain(dilconv.fuse(parts), torch.ones(1, 2, 3))
+    assert [row.layer for row in rows] == ["encoder.0"]

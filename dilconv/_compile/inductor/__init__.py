@@ -19,7 +19,7 @@ from dilconv._passes import constants, nodes, pools, resizing
 from dilconv._runtime import private
 
 # Inductor would round these its own way.
-_AMBIGUOUS_RESIZINGS = {
+_AMBIGUOUS_RESIZINGS: dict[Any, Any] = {
     getattr(nodes.aten, op).vec: functools.partial(resizing.as_one_op, op, if_ambiguous=True)
     for op in resizing.MODES
 }
