@@ -15,11 +15,12 @@ from dilconv._runtime.options import options
 
 
 def suits_engine(module: fx.GraphModule) -> bool:
-    """Whether a Dynamo graph is on the CPU, and its feature maps are not all float64."""
+    """Whether a Dynamo graph has CPU tensors that wrap no others, and not only float64 images."""
     values = private.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     tensors = [value for value in values if isinstance(value, Tensor)]
     images = [t for t in tensors if t.is_floating_point() and t.dim() >= 3]
-    return all(t.is_cpu for t in tensors) and (not images or any(map(nodes.is_computed, images)))
+    are_plain = all(t.is_cpu and not hasattr(t, "__tensor_flatten__") for t in tensors)
+    return are_plain and (not images or any(map(nodes.is_computed, images)))
 
 
 class _Graph:
@@ -45,9 +46,11 @@ class _Graph:
         constants, bound = self._weights.current(args, self._bind)
         inputs = self._weights.others(args)
         args.clear()
-        if options.autotune or options.algorithm == "vendor" or options._vendor_first:
-            return self._on_ops.run(self._on_ops.bind(constants), inputs)
-        return self._partition.run(bound, inputs)
+        # Autograd would forbid writing to a result that it knew for a view.
+        with private.below_views():
+            if options.autotune or options.algorithm == "vendor" or options._vendor_first:
+                return self._on_ops.run(self._on_ops.bind(constants), inputs)
+            return self._partition.run(bound, inputs)
 
 
 def _for_inference(stored: dict[int, bool], is_native: bool, module: Any, examples: Any) -> _Graph:

@@ -53,7 +53,7 @@ class Partition:
         self._binders: list[Callable[[Sequence[Tensor]], Any]] = []
         self._copies: dict[fx.Node, fx.Node] = {}
         self._done: set[fx.Node] = set()
-        self._results: set[fx.Node] = set()  # of regions
+        self._orders: dict[Any, list[int]] = {}  # of the regions' results
         self._region = lowering.Lowering(self._constants)
         self._reports: list[planning.Choice] = []
         self._weights = sum(map(_element_count, {Chain.of(n).weight for n in chains(self._source)}))
@@ -119,9 +119,9 @@ class Partition:
         if node in self._constants:
             copy = self._bind(operator.itemgetter(self._constants[node]))
         elif node.target is edges.edge:
-            copy = self._copy(node.args[0])  # type: ignore[arg-type]
-            if node.args[0] not in self._results:  # a region writes as the mark says
-                copy = self._graph.call_function(laid_out, (copy, nodes.order(nodes.value(node))))
+            copy, order = self._copy(node.args[0]), nodes.order(nodes.value(node))  # type: ignore[arg-type]
+            if self._orders.get(node.args[0]) != order:
+                copy = self._graph.call_function(laid_out, (copy, order))
         else:
             copy = self._graph.node_copy(node, self._copy)
             copy.meta = {}
@@ -141,8 +141,8 @@ class Partition:
         results = [node for node in region.added if self._is_read_later(node)]
         if not results:
             return
-        self._results.update(results)
-        outputs = [region.output(node, node.name, _order_of(node)) for node in results]
+        self._orders |= {node: _order_of(node) for node in results}
+        outputs = [region.output(node, node.name, self._orders[node]) for node in results]
         values = steps.ancestors([output.value for output in outputs])
         inputs = {value: self._given(value.source) for value in values if value.kind == "input"}
         inputs |= self._missing_sizes(values, inputs)

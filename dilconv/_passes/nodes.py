@@ -154,9 +154,14 @@ def is_backward(node: fx.Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
+def backward_readers(node: fx.Node) -> list[fx.Node]:
+    """Those that need more than its sizes."""
+    return [each for each in node.users if is_backward(each) and not name(each).startswith("sym_")]
+
+
 def may_be_saved(node: Any) -> bool:
     """Whether a backward pass can read it. A caller may write to inputs and results before then."""
-    if is_backward(node) or any(map(is_backward, node.users)):
+    if is_backward(node) or backward_readers(node):
         return True
     shown = (reader.op == "output" or not is_op(reader) for reader in base(node).users)
     return base(node).op != "placeholder" and not any(shown)

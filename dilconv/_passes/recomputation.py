@@ -21,7 +21,11 @@ def recompute_in_backward(graph: fx.Graph) -> None:
     forward = [node for node in graph.nodes if node.op != "output" and not nodes.is_backward(node)]
     for node in reversed(forward):
         is_view = nodes.is_op(node) and nodes.is_view(node) and edges.takes_any_strides(node)
-        if is_view and isinstance(nodes.value(node), Tensor) and (readers := _late_readers(node)):
+        if (
+            is_view
+            and isinstance(nodes.value(node), Tensor)
+            and (readers := nodes.backward_readers(node))
+        ):
             copy = _copied([node], min(readers))
             for reader in readers:
                 reader.replace_input_with(node, copy)
@@ -31,7 +35,7 @@ def recompute_in_backward(graph: fx.Graph) -> None:
         if nodes.name(node) == "moments" and nodes.may_be_saved(node.args[0])
     }
     for node in forward:
-        readers = _late_readers(node)
+        readers = nodes.backward_readers(node)
         cheap = [reader for reader in readers if _computes_in_passing(reader)]
         is_needed = node in saved or (len(cheap) < len(readers) and not _may_fold(node))
         recipe = _recipe(node, saved) if cheap and not is_needed else []
@@ -47,16 +51,14 @@ def save_written_inputs(graph: fx.Graph) -> None:
     first = next(node for node in graph.nodes if node.op != "placeholder")
     writers = [n for n in graph.nodes if edges.writes(n) and not nodes.is_backward(n)]
     for input in dict.fromkeys(nodes.base(node.args[0]) for node in writers):
-        if readers := [reader for reader in _late_readers(input) if not edges.writes(reader)]:
+        if readers := [
+            reader for reader in nodes.backward_readers(input) if not edges.writes(reader)
+        ]:
             build = nodes.Builder(first)
             copy = build(nodes.aten.clone.default, input)
             copy = build.add(edges.edge, (copy,), {}, nodes.value(copy))
             for reader in readers:
                 reader.replace_input_with(input, copy)
-
-
-def _late_readers(node: fx.Node) -> list[fx.Node]:
-    return [r for r in node.users if nodes.is_backward(r) and not nodes.name(r).startswith("sym_")]
 
 
 def _computes_in_passing(reader: fx.Node) -> bool:

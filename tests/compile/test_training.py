@@ -254,6 +254,17 @@ def test_inputs_results_and_buffers_may_be_written_before_the_backward_pass():
     assert_same(gradients(model, compiled(model)), gradients(stock, stock))
 
 
+def test_a_result_may_be_changed_in_place():
+    def forward(m, x):
+        y = m.conv(x)
+        return m.linear(y.movedim(1, -1)).tanh() * 2, y.mean(2), y.var(2), y.flatten(1)
+
+    model = Model(forward, conv=nn.Conv1d(8, 8, 1), linear=nn.Linear(8, 8))
+    results = compiled(model)(torch.randn(2, 8, 9))
+    sum(y.mul_(2).sum() for y in results[:3]).backward()
+    assert model.linear.weight.grad.isfinite().all()
+
+
 def test_dropout_and_checkpoints_draw_as_torch_does():
     def forward(m, x):
         y = F.dropout(checkpoint(m.block, x, use_reentrant=False), 0.3)
