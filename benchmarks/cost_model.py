@@ -16,6 +16,7 @@ from dilconv._runtime import planning
 
 # Unless --full is given, plans estimated at over this many times the cheapest are not timed.
 HOPELESS = 4
+_TRANSPOSED = {"forward": "input_grad", "input_grad": "forward"}
 
 
 def _plans(call: contenders.Call, name: str) -> list[Any]:
@@ -29,8 +30,9 @@ def _plans(call: contenders.Call, name: str) -> list[Any]:
 def _measure(layer: Layer, name: str, memory_format: str, args: argparse.Namespace) -> Row:
     tensors = layer.tensors(torch.float32, "cpu").in_format(memory_format)
     call = contenders.pass_call(dilconv.functional, layer, tensors, name)
-    plans = _plans(call, name)
-    chosen = next(row for row in dilconv.explain(contenders.with_options(call)) if row.op == name)
+    op = _TRANSPOSED.get(name, name) if layer.transposed else name
+    plans = _plans(call, op)
+    chosen = next(row for row in dilconv.explain(contenders.with_options(call)) if row.op == op)
     pick = chosen.algorithm, chosen.variant
     costs = {(plan.algorithm, plan.variant): plan.cost for plan in plans}
     calls = {

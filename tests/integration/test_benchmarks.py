@@ -123,6 +123,13 @@ def test_layers_are_picked_by_name_from_any_table(capsys):
     ]
 
 
+def test_the_cost_model_is_judged_on_transposed_layers(capsys):
+    main(["choice", "--smoke", "--random", "0", "--layer", "dcgan_up3", "--pass", "forward"])
+    assert ["dcgan_up3", "forward"] in [
+        line.split()[:2] for line in capsys.readouterr().out.splitlines()
+    ]
+
+
 @pytest.mark.parametrize("memory_format", layers.FORMATS)
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
 @pytest.mark.parametrize("transposed", ["0", "1,1x0x0"])
