@@ -28,7 +28,8 @@ def layer_of(node: fx.Node) -> str:
     root, found, rest = path[-1][0].partition("]")
     if not (found and re.search(r"[LG]\[", root)):  # export's paths are plain
         return path[-1][0]
-    rest = rest.replace(".forward._module", "")  # a captured part is reached through its stand-in
+    # A captured part is reached through its stand-in, or through a method that is bound to it.
+    rest = re.sub(r"\.forward\._(module|own)\b|\.__self__\b", "", rest)
     return ".".join(
         name for groups in _PATH_STEP.findall(rest) if (name := "".join(groups)) != "_modules"
     )

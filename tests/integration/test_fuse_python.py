@@ -298,7 +298,8 @@ def test_overrides_are_kept(cls, nested):
     for model in (fused, stock):
         model.eval()
     same_calls(fused, stock)
-    assert ("batch_norm" in unfused_work(fused, image())) == (cls is AdaptsItsNorm)
+    assert_close(dict(fused.named_buffers()), dict(stock.named_buffers()))
+    assert "batch_norm" not in unfused_work(fused, image())
 
 
 def test_other_methods_are_kept():
