@@ -26,8 +26,10 @@ std::optional<Plan> plan_spread(const Pool& pool, const Settings& settings) {
               [=](const Buffers& buffers, const Launch& launch) {
                 const auto* const values = static_cast<const float*>(buffers[kWindowOperand]);
                 auto* const maps = static_cast<float*>(buffers[kWindowResult]);
+                const auto* const init = static_cast<const float*>(buffers[kWindowInit]);
                 for_each_task(launch, workers, entries, [&](Index entry, int) {
-                  fill_floats(maps + entry * cells, cells, values[entry] / divisor);
+                  const float share = values[entry] / divisor;
+                  fill_floats(maps + entry * cells, cells, init ? *init + share : share);
                 });
               }};
 }
