@@ -146,7 +146,7 @@ threads: $(BUILD)/cpu/every_thread $(BUILD)/raced/every_thread
 $(BUILD)/cpu/every_thread: $(call objects,cpu,$(THREADED) conv_test) $(PLAIN)
 	$(CXX) $(SANITIZE) -pthread $^ -o $@
 $(BUILD)/raced/every_thread: $(call objects,raced,$(RACED)) $(BUILD)/cpu/conv_test.o $(PLAIN) \
-    $(call objects,plain,without_avx2 without_avx512 without_neon)
+    $(call objects,plain,cpu/steps/targets/generic without_avx2 without_avx512 without_neon)
 	$(CXX) -fsanitize=thread -pthread $^ -o $@
 $(BUILD)/raced/%.o: %.cpp
 	@mkdir -p $(@D)
