@@ -9,18 +9,19 @@
 #   make gpu        the CUDA kernels on a GPU
 #   make faults     shows that the emulator catches faults planted in the kernels
 #   make compile    every .cu file for sm_80 and sm_90, failing on register spills
-#   make check      all that needs no GPU, with the first ARM_CASES cases only under qemu
+#   make check      all that needs no GPU, with the first FEW_CASES cases of the slowest programs
 #
 # `make cpu-conv ARGS="..."` runs one program. NAME_test.cu programs hold kernels of their own, and
 # run only emulated or on a GPU. `make python-library` is for `tests/gpu-check --rehearse`.
 
+MAKEFLAGS += --no-builtin-rules
 CSRC := ../../csrc
 BUILD ?= ../../build/native
 ARM_CXX ?= aarch64-linux-gnu-g++
 NVCC ?= nvcc
 GPU_ARCH ?= native
 PYTHON ?= python3
-ARM_CASES ?= 168
+FEW_CASES ?= 168
 
 TESTS := $(patsubst %_test.cpp,%,$(wildcard *_test.cpp))
 CUDA_TESTS := $(filter-out steps,$(TESTS)) $(patsubst %_test.cu,%,$(wildcard *_test.cu))
@@ -58,7 +59,8 @@ EMULATED := $(call objects,emulated,$(CUDA_SOURCES) configurations) $(PLAIN) $(R
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-check: ARM_ARGS = $(ARM_CASES)
+check: ARM_ARGS = $(FEW_CASES)
+check: conv_ARGS = $(FEW_CASES)
 check: emulated cpu threads fuzz arm compile faults
 cpu: $(TESTS:%=cpu-%)
 arm: $(TESTS:%=arm-%) $(call objects,arm,$(call of_targets,neon,$(CPU_SOURCES)))
@@ -66,7 +68,7 @@ emulated: $(CUDA_TESTS:%=emulated-%)
 gpu: $(CUDA_TESTS:%=gpu-%)
 
 cpu-%: $(BUILD)/cpu/%_test
-	$< $(ARGS)
+	$< $(or $(ARGS),$($*_ARGS))
 arm-%: $(BUILD)/arm/%_test
 	qemu-aarch64 -cpu max $< $(or $(ARGS),$(ARM_ARGS))
 emulated-%: $(BUILD)/emulated/%_test
