@@ -234,7 +234,7 @@ def test_inputs_results_and_buffers_may_be_written_before_the_backward_pass():
             m.second(y * 2),
             m.second((m.first(x.sin()) - m.centre).tanh()),
         )
-        m.centre += 1
+        m.centre.add_(1)
         return results
 
     def gradients(model, call):
