@@ -69,12 +69,14 @@ def test_float32_output_converted_and_fused(loaded):
         expected = stock(x)
         assert_close(converted(x), expected, 1e-3)
         assert_close(fused(x), expected, 1e-3)
-        assert kernels_run(fused, x) == kernels_run(converted, x)
+        # The engine runs linear layers as convolutions too.
+        linear = ["forward" for layer in stock.modules() if isinstance(layer, nn.Linear)]
+        assert kernels_run(fused, x) == kernels_run(converted, x) + linear
 
     def norms_run(model):
+        model(x)  # tracing would show in the profile
         with torch.profiler.profile() as profile:
             model(x)
         return sum(event.name == "aten::batch_norm" for event in profile.events())
 
-    # HighResNet normalises after each residual sum, where nothing can fold.
-    assert norms_run(fused) <= (norms_run(stock) // 2 if x.dim() == 5 else 0)
+    assert norms_run(fused) == 0 < norms_run(stock)
