@@ -41,6 +41,7 @@ def rewrite(graph: fx.Graph, runner: Runner) -> None:
     ):
         return
     compiled, trains = runner == "inductor", any(map(nodes.is_backward, graph.nodes))
+    steady = recomputation.steady_inputs(graph)
     identities.remove_restridings(graph)
     edges.mark_edges(graph)
     identities.remove_identities(graph)
@@ -61,8 +62,12 @@ def rewrite(graph: fx.Graph, runner: Runner) -> None:
     graph.eliminate_dead_code()
     prologue.fold_prologues(graph, compiled=compiled)
     graph.eliminate_dead_code()
-    if not compiled:
-        (recomputation.save_written_inputs if trains else crops.skip_cropped_cells)(graph)
+    if trains and not compiled:
+        recomputation.copy_changing_inputs(graph, steady)
+        if has_checkpoints(graph):
+            recomputation.keep_readers_of_changing_inputs(graph, steady)
+    elif not compiled:
+        crops.skip_cropped_cells(graph)
     if runner == "engine":
         layout.choose_written_layouts(graph)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from dilconv._passes import edges, nodes
 from dilconv._passes.chain import OP, WEIGHT_GRAD
@@ -46,19 +47,51 @@ def recompute_in_backward(graph: fx.Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def save_written_inputs(graph: fx.Graph) -> None:
-    """The backward pass gets a copy of an input that the forward pass overwrites."""
-    first = next(node for node in graph.nodes if node.op != "placeholder")
+def steady_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Those that eager mode saves too, so that a model may not write them before its backward pass.
+
+    The graph is not yet rewritten.
+    """
     writers = [n for n in graph.nodes if edges.writes(n) and not nodes.is_backward(n)]
-    for input in dict.fromkeys(nodes.base(node.args[0]) for node in writers):
-        if readers := [
-            reader for reader in nodes.backward_readers(input) if not edges.writes(reader)
-        ]:
+    return _saved_inputs(graph) - {nodes.base(node.args[0]) for node in writers}
+
+
+def copy_changing_inputs(graph: fx.Graph, steady: set[fx.Node]) -> None:
+    """The backward pass gets copies of the inputs that may be written before it runs."""
+    forward = [node for node in graph.nodes if not nodes.is_backward(node)]
+    changing = _saved_inputs(graph) - steady
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in (each for each in forward if nodes.base(each) in changing):
+        if node in changing:
             build = nodes.Builder(first)
-            copy = build(nodes.aten.clone.default, input)
-            copy = build.add(edges.edge, (copy,), {}, nodes.value(copy))
-            for reader in readers:
-                reader.replace_input_with(input, copy)
+            copy = build(nodes.aten.clone.default, node)
+            copies[node] = build.add(edges.edge, (copy,), {}, nodes.value(copy))
+        else:
+            args = copies[node.args[0]], *node.args[1:]
+            copies[node] = nodes.Builder(node).add(
+                node.target, args, node.kwargs, nodes.value(node)
+            )
+        for reader in nodes.backward_readers(node):
+            if not edges.writes(reader):
+                reader.replace_input_with(node, copies[node])
+
+
+def keep_readers_of_changing_inputs(graph: fx.Graph, steady: set[fx.Node]) -> None:
+    """The splitter that follows checkpoints would compute them again, if they are cheap."""
+    for node in filter(nodes.is_op, graph.nodes):
+        sources = {nodes.base(each) for each in node.all_input_nodes} - steady
+        if any(map(_is_input, sources)) and not (nodes.is_view(node) or nodes.is_backward(node)):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _is_input(node: fx.Node) -> bool:
+    return node.op == "placeholder" and isinstance(nodes.value(node), Tensor)
+
+
+def _saved_inputs(graph: fx.Graph) -> set[fx.Node]:
+    read = {nodes.base(node) for node in graph.nodes if nodes.backward_readers(node)}
+    return set(filter(_is_input, read))
 
 
 def _computes_in_passing(reader: fx.Node) -> bool:

@@ -254,6 +254,31 @@ def test_inputs_results_and_buffers_may_be_written_before_the_backward_pass():
     assert_same(gradients(model, compiled(model)), gradients(stock, stock))
 
 
+@pytest.mark.parametrize("written", ["by forward", "in a checkpoint's wake", "unseen"])
+@pytest.mark.parametrize(
+    "view",
+    [lambda m: m.view(1, -1, 1)[:, :8], lambda m: m[:, None].chunk(2)[1], lambda m: m[::2, None]],
+)
+def test_a_buffer_may_be_written_after_it_is_read_through_a_view(view, written):
+    def forward(m, x):
+        y = checkpoint(m.first, x, use_reentrant=False) if "wake" in written else m.first(x)
+        centred = y - view(m.centre)
+        if written != "unseen":
+            m.centre.mul_(0.5).add_(y.detach().mean() + 1)
+        return m.second(centred.relu()) + (y + view(m.centre)).sin()
+
+    def gradients(model, call):
+        loss = call(torch.linspace(-1, 1, 160).view(2, 8, 10)).square().sum()
+        model.centre.data.add_(1)
+        loss.backward()
+        return model.first.weight.grad, model.second.weight.grad, model.centre
+
+    convs = {name: nn.Conv1d(8, 8, 1) for name in ("first", "second")}
+    model = Model(forward, centre=torch.randn(16), **convs)
+    stock = copy.deepcopy(model)
+    assert_same(gradients(model, compiled(model)), gradients(stock, stock))
+
+
 def test_a_result_may_be_changed_in_place():
     def forward(m, x):
         y = m.conv(x)
