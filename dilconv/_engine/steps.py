@@ -6,6 +6,7 @@ are held as float32 ones and zeros. Half types are computed in float32, and roun
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ class Value:
     source: Any = None  # what stands behind an input or a constant: a node, or a tensor
     layer: str | None = None
     is_rounded: bool = False  # a map of a half type whose readers must get it as it is stored
+    bound: float = math.inf  # of an integer's magnitude, where it is known
     serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     @property
@@ -74,7 +76,9 @@ def constant(tensor: Tensor) -> Value:
 
 def count(start: Size, length: Size) -> Value:
     """So many integers, from `start` on."""
-    return Value("count", (length,), torch.int64, sizes=(start, length))
+    is_known = isinstance(start, int) and isinstance(length, int)
+    bound = abs(start) + length if is_known else math.inf
+    return Value("count", (length,), torch.int64, sizes=(start, length), bound=bound)
 
 
 def filled(number: Any, shape: Sequence[Size], dtype: torch.dtype = torch.float32) -> Value:
@@ -149,7 +153,18 @@ def fold(reduction: str, x: Value, axes: Sequence[int]) -> Value:
     numbers = _FOLDS.index(reduction), sum(1 << axis for axis in axes)
     source = x if reduction in ("sum", "mean") else convert(x, torch.float32)
     dtype = torch.int64 if "arg" in reduction else torch.float32
-    return Value("fold", shape, dtype, [source], numbers)
+    places = math.prod(x.shape[axis] for axis in axes)
+    bound = places if "arg" in reduction and isinstance(places, int) else math.inf
+    return Value("fold", shape, dtype, [source], numbers, bound=bound)
+
+
+def bound_of(x: Any) -> float:
+    """No magnitude in an integer Value or number is larger."""
+    if not isinstance(x, Value):
+        return abs(x) if isinstance(x, int | float) else math.inf
+    if x.kind in VIEWS:
+        return bound_of(x.inputs[0])
+    return x.bound if x.dtype.is_floating_point else min(x.bound, 256**x.dtype.itemsize)
 
 
 def is_sum(value: Value) -> bool:

@@ -13,6 +13,8 @@ from dilconv._passes import nodes, norms, resizing
 from dilconv._passes.nodes import aten
 from dilconv._runtime import private
 
+_MOST_CLASSES = 1024  # of a one-hot code that is looked up in a square table
+
 
 def _pad(input: Tensor, pad: list[int], mode: str = "constant", value: Any = None) -> Any:
     """ATen's circular padding is a series of writes in place."""
@@ -39,6 +41,14 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return (result.movedim(1, -1) if input.dim() > 2 else result.squeeze(0).t()).contiguous()
 
 
+def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    """A look-up checks its indices by itself, where ATen's form needs torch to assert them."""
+    if not (input.is_cpu and input.dtype == torch.int64 and 0 < num_classes <= _MOST_CLASSES):
+        return private.call_kernel(aten.one_hot.default, norms.COMPOSITE, input, num_classes)
+    classes = torch.arange(num_classes, device="cpu")
+    return aten.embedding((classes[:, None] == classes).float(), input).long()
+
+
 def _slice_backward(grad: Tensor, shape: list[int], *place: Any) -> Tensor:
     zeros = torch.full(shape, 0, dtype=grad.dtype, device=grad.device)
     return (aten.slice_scatter if len(place) > 2 else aten.select_scatter)(zeros, grad, *place)
@@ -60,6 +70,7 @@ WHOLE: dict[Any, Any] = dict.fromkeys(
 COMPOSITES: dict[Any, Any] = {
     aten.group_norm.default: norms.group_norm,
     aten.instance_norm.default: norms.instance_norm,
+    aten.one_hot.default: _one_hot,
     aten.pad.default: _pad,
 }
 DECOMPOSITIONS: dict[Any, Any] = {

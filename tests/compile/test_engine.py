@@ -65,6 +65,13 @@ MOVES = [
     lambda x: x.transpose(1, 2).reshape(x.shape[0], -1) * 2,
     lambda x: F.embedding(x.argmax(1), x[0, :, 0]),
     lambda x: x.index_select(1, x[0, :, 0].argmin(0)),
+    lambda x: (
+        x[0, :, 0][x.argmax(1) - 12],
+        x[:, :, x[0, :2].argmin(1)],
+        x[:, :0][x[0].argmax(1) * 0],
+    ),
+    lambda x: (F.one_hot(x.argmax(1), 12), 3 - 2 * x.argmin(2), (x * 9).long() != 0),
+    lambda x: ((x * 2**26).long() > 2**24 - 1, x.argmax(1) == x.argmin(1).flip(0)),
     _written_to,
 ]
 FOLDS = [
@@ -89,6 +96,24 @@ RESIZINGS = [
     lambda x: F.interpolate(x[:, :, 0], scale_factor=3.3, mode="linear"),
     lambda x: F.interpolate(x[:, None], scale_factor=(0.5, 2, 1.5), mode="trilinear"),
 ]
+
+
+def test_integers_that_float32_would_spoil_stay_exact():
+    def forward(m, x):
+        place, byte = x.argmax(1), x.to(torch.uint8)
+        large = x + 2**24, x == 2**24 + 1, x > x.flip(1), place * (2**24 + 1), place + 2**24
+        return *large, byte > -1, byte == 257, byte + 255
+
+    model, x = Model(forward), torch.tensor([[1, 2**24, 2**24 + 1], [2**24 + 1, 7, 2**24]])
+    torch.testing.assert_close(dilconv.fuse(model)(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("place", [5, -6, 2**24 + 1, 2**63 - 1, -(2**63)])
+def test_an_index_out_of_range_raises(place):
+    fused = dilconv.fuse(Model(lambda m, x: m.table[x] * 2, table=torch.randn(5, 3)))
+    assert left_to_torch(fused, torch.tensor([4, -5])) == []
+    with pytest.raises(IndexError):
+        fused(torch.tensor([0, place]))
 
 
 def fused_calls(fused, *inputs):

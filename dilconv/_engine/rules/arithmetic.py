@@ -1,4 +1,4 @@
-"""Ops on each element. Integers are only moved and converted, since a float would round them."""
+"""Ops on each element. They compute in float32, so they take only integers that it cannot spoil."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,9 @@ import torch
 
 from dilconv._engine import steps
 from dilconv._engine.rules.table import RULES, Type, require_computed, rule
-from dilconv._engine.steps import Value, apply, require
+from dilconv._engine.steps import Value, apply, bound_of, require
+
+EXACT = 1 << 24  # float32 holds every smaller integer
 
 
 def _same(name: str) -> Callable[..., Value]:
@@ -132,14 +134,44 @@ _TESTS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: _not(_not(a) * _not(b))),
 }
 
+# The largest result on integers, from the largest arguments.
+_BOUNDS: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("add", "sub"), lambda a, b, alpha=1: a + b * alpha),
+    "rsub": lambda a, b, alpha=1: b + a * alpha,
+    "mul": lambda a, b: a * b,
+    **dict.fromkeys(("maximum", "minimum"), max),
+    "where": lambda _, a, b: max(a, b),
+    "masked_fill": lambda x, _, value: max(x, value),
+}
+
+
+def _require_comparable(operands: list[Any]) -> None:
+    tensors = [x for x in operands if isinstance(x, Value)]
+    if all(x.dtype.is_floating_point for x in tensors):
+        for x in tensors:
+            require_computed(x)
+            x.is_rounded = x.dtype in steps.HALVES
+        return
+    dtype, *others = {x.dtype for x in tensors}
+    require(not others, "it compares integers with another type")
+    limits = torch.iinfo(dtype)  # past which torch wraps a number around
+    fits = all(limits.min <= n <= limits.max for n in operands if isinstance(n, int))
+    # Rounding cannot take a large integer past a small one.
+    is_small = len(operands) == 1 or min(map(bound_of, operands)) < EXACT
+    require(fits and is_small, "it compares integers that may be large")
+
 
 def register_formula(name: str, formula: Callable[..., Value], *, is_test: bool = False) -> None:
     def lower(result: Type, **given: Any) -> Value:
         if is_test:
             require(result.dtype == torch.bool, "it computes on integers")
-            for operand in (x for x in given.values() if isinstance(x, Value)):
-                require_computed(operand)
-                operand.is_rounded = operand.dtype in steps.HALVES
+            _require_comparable([*given.values()])
+        elif result.dtype == torch.int64 and name in _BOUNDS:
+            bound = _BOUNDS[name](*map(bound_of, given.values()))
+            require(bound < EXACT, "it computes on integers that may be large")
+            exact = steps.convert(formula(*given.values()), result.dtype)
+            exact.bound = bound
+            return exact
         else:
             require_computed(result)
         return formula(*given.values())
