@@ -55,11 +55,7 @@ def _program_file(program: ExportedProgram) -> bytes:
     outputs = _leaves(program, signature.output_specs, OutputKind.USER_OUTPUT)
     args, kwargs = nesting.describe(specs.in_spec, iter(inputs))["tuple"]
     result = nesting.describe(specs.out_spec, iter(outputs))
-    names = [
-        ".".join(map(str, path)) if path and isinstance(path[0], str) else f"output{number}"
-        for number, path in enumerate(nesting.paths(result))
-    ]
-    words, constants = lower_program(program, names)
+    words, constants = lower_program(program, nesting.output_names(result))
     # int() of a free size would fix it in the caller's program.
     shapes = _shapes(inputs, lambda size: size.node.hint) + _shapes(outputs, lambda size: -1)
     text = json.dumps([args, kwargs, result]).encode()

@@ -51,6 +51,14 @@ def paths(nesting: Any) -> list[list[Any]]:
     return [[key, *path] for key, part in _parts(nesting).items() for path in paths(part)]
 
 
+def output_names(nesting: Any) -> list[str]:
+    """As the C interface gives them."""
+    return [
+        ".".join(map(str, path)) if path and isinstance(path[0], str) else f"output{number}"
+        for number, path in enumerate(paths(nesting))
+    ]
+
+
 def _parts(nesting: Any) -> dict[Any, Any]:
     if "dict" in nesting:
         return dict(nesting["dict"])

@@ -34,7 +34,7 @@ class Origin(enum.IntEnum):
     """What a tensor depends on. A result takes the highest among its arguments."""
 
     CONSTANT = 0
-    COUNT = 1  # torch.arange, which may count time
+    COUNT = 1  # torch.arange, which may count time, or windows over a constant
     SETTING = 2  # an input without a time axis
     SIGNAL = 3
 

@@ -256,8 +256,8 @@ class _Lowering:
             if name == "cat":
                 return torch.cat(**given)
             if name == "slice":
-                places = given["start"] + given["step"] * torch.arange(shape[given["dim"]])
-                return x.index_select(given["dim"], places)
+                rest = torch.ops.aten.slice(x, given["dim"], given["start"], None, given["step"])
+                return rest.narrow(given["dim"], 0, shape[given["dim"]])
             if name == "pad":
                 sides = [(0, 0)] * given["dim"]
                 after = shape[given["dim"]] - x.shape[given["dim"]] - given["before"]

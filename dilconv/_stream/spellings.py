@@ -80,6 +80,52 @@ def _fold(x: Tensor, arguments: dict[str, Any]) -> Tensor | None:
     return total[..., padding[along] :].unsqueeze(-1 - along)
 
 
+def norm_in_arithmetic(name: str, arguments: dict[str, Any]) -> Tensor | None:
+    """A saved stream can do arithmetic on its inputs without a time axis, but no whole norm."""
+    if name not in ("batch_norm", "group_norm", "layer_norm") or arguments.get("training"):
+        return None
+    input, weight, bias = arguments["input"], arguments["weight"], arguments["bias"]
+    x, eps = input.to(torch.promote_types(input.dtype, torch.float32)), arguments["eps"]
+    shape = arguments.get("normalized_shape") or (-1, *[1] * (x.dim() - 2))
+    if name == "batch_norm":
+        mean, variance = (arguments[f"running_{key}"].view(shape) for key in ("mean", "var"))
+        y = (x - mean) / (variance.to(x.dtype) + eps).sqrt()
+    else:
+        is_layer = name == "layer_norm"
+        y = x.flatten(-len(shape)) if is_layer else x.reshape(len(x), arguments["num_groups"], -1)
+        y = y - y[..., :1]  # so that a large mean costs no digits
+        y = y - y.mean(-1, keepdim=True)
+        y = (y / (y.square().mean(-1, keepdim=True) + eps).sqrt()).reshape(x.shape)
+    y = y if weight is None else y * weight.reshape(shape)
+    return (y if bias is None else y + bias.reshape(shape)).to(input.dtype).contiguous()
+
+
+def _patches(x: Tensor, *geometry: Sequence[int]) -> Tensor:
+    """`F.unfold`, from its kernel, dilation, padding and stride."""
+    top, left = geometry[2]
+    x, rows = F.pad(x, (left, left, top, top)), x.dim() - 2
+    for axis, (size, dilation, _, stride) in enumerate(zip(*geometry, strict=True), rows):
+        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    return x.movedim((-2, -1), (-4, -3)).flatten(-2).flatten(-4, -2)
+
+
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    blocks = x.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
+    return blocks.flatten(-2).flatten(-3, -2)
+
+
+def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    blocks = x.unflatten(-2, (-1, factor)).unflatten(-1, (-1, factor))
+    return blocks.movedim((-3, -1), (-4, -3)).flatten(-5, -3)
+
+
+_REARRANGEMENTS: dict[str, Callable[..., Tensor]] = {
+    "im2col": _patches,
+    "pixel_shuffle": _pixel_shuffle,
+    "pixel_unshuffle": _pixel_unshuffle,
+}
+
+
 def in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
     """The call's result, or None if it is recorded as it is."""
     x: Any = next(iter(arguments.values()), None)
@@ -106,6 +152,8 @@ def in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
         return x.unflatten(1, (given[1], -1)).transpose(1, 2).flatten(1, 2)
     if name in ("rrelu_with_noise", "rrelu_with_noise_") and not given[4]:
         return F.leaky_relu(x, (given[2] + given[3]) / 2, inplace=name.endswith("_"))
+    if name in _REARRANGEMENTS:
+        return _REARRANGEMENTS[name](*given)
     if name == "index_add":
         return _index_add(arguments)
     return _fold(x, arguments) if name == "col2im" else None

@@ -121,6 +121,7 @@ class Traced(Blueprint):
         tensors = [i for i, p in enumerate(ports) if p or isinstance(self.examples[i], Tensor)]
         settings = [i for i in tensors if ports[i] is None]
         leaves = (torch.empty(0) if isinstance(leaf, Port) else leaf for leaf in self._leaves)
+        result = nesting.describe(self._structure, leaves)
         notes = {
             "inputs": {
                 "list": [
@@ -128,7 +129,7 @@ class Traced(Blueprint):
                     for i in range(len(ports))
                 ]
             },
-            "result": nesting.describe(self._structure, leaves),
+            "result": result,
             "complex": [
                 bool(p and p.dtype.is_complex)
                 for p in [*(ports[i] for i in tensors), *self.outputs]
@@ -138,7 +139,7 @@ class Traced(Blueprint):
         field = -1 if self.receptive_field == math.inf else self.receptive_field
         names = (
             [(i in settings, f"input {i}") for i in tensors],
-            tuple(f"output {i}" for i in range(len(self.outputs))),
+            tuple(nesting.output_names(result)),
         )
         return b"".join(
             [

@@ -39,6 +39,9 @@ _READ_ONLY_SHAPES = {
     *("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"),
 }
 
+# These treat the ends of a constant apart, as in the envelope of a home-made inverse STFT.
+_WINDOWED = {"convolution", "col2im"}
+
 
 class Limits(NamedTuple):
     """A run that passes one of these grows faster than its input."""
@@ -227,15 +230,24 @@ class _Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
             )
         arguments = dict(zip(defaults_of(op), args, strict=False), **kwargs or {})
         origin = max(map(self.origin, _tensors(arguments)), default=Origin.CONSTANT)
+        if origin == Origin.CONSTANT and name in _WINDOWED:
+            key, origin = next(iter(arguments)), Origin.COUNT
+            arguments[key] = self._followed(arguments[key])
+        if origin and name == "_pack_padded_sequence":
+            raise self.refuse(name, "packs sequences. Give the layer a plain tensor")
         with self:
             if origin == Origin.SIGNAL and name in CELLS:
                 if (results := layers.recurrent(name, arguments, self.form)) is None:
                     raise self.refuse(name, "takes packed sequences. Give it a plain tensor")
                 return results
+            if origin == Origin.SETTING:
+                norm = spellings.norm_in_arithmetic(name, {**defaults_of(op), **arguments})
+                if norm is not None:
+                    return norm
             if _is_composite(op):
                 return private.call_kernel(op, _COMPOSITE, *args, **kwargs or {})
             result = layers.noise(name, arguments, self.form)
-            if result is None and origin >= Origin.SETTING:
+            if result is None and origin:
                 result = spellings.in_simpler_ops(op, name, arguments)
             if result is not None:
                 return result
@@ -253,6 +265,14 @@ class _Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
         if private.schema_of(op).is_mutable:
             return self._write(op, name, arguments, origin)
         return self._call(op, name, arguments, origin)
+
+    def _followed(self, constant: Tensor) -> Tensor:
+        """A copy, from which on ops are recorded as well as computed."""
+        copy = constant.clone()
+        result = Result(tuple(copy.shape), copy.dtype, copy)
+        (edge,) = self.graph.add("reshape", {"self": self.edge(constant)}, [result], Origin.COUNT)
+        self.slots[id(copy)] = _Slot(copy, edge, fresh=True)
+        return copy
 
     def _complex(self, op: Any, name: str, arguments: dict[str, Any]) -> Any:
         """A call with a complex signal among its arguments or results."""

@@ -52,6 +52,24 @@ def test_a_stream_runs_on_any_instruction_set(name, isa):
     assert saved(live) == data
 
 
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm1d(6), nn.LayerNorm(6), nn.GroupNorm(2, 6), nn.RMSNorm(6)], ids=repr
+)
+def test_a_stream_is_saved_with_what_it_computes_from_its_knobs(norm):
+    layers = nn.Sequential(nn.Linear(2, 6), norm, nn.PReLU(), nn.Linear(6, 8)).eval()
+    for tensor in filter(torch.is_floating_point, norm.state_dict().values()):
+        tensor.uniform_(0.5, 2)
+
+    def modulate(audio, knobs):
+        gain, shift = layers(knobs)[..., None].chunk(2, 1)
+        return {"wet": audio * gain + shift[:, ::2].repeat(1, 2, 1)}
+
+    audio, knobs = torch.randn(1, 4, 30), torch.randn(1, 2)
+    data = saved(dilconv.stream(modulate, audio, torch.zeros(1, 2), dim=(-1, None)))
+    torch.testing.assert_close(loaded(data)(audio, knobs), modulate(audio, knobs))
+    assert CModel(data).ports("output")[0][0] == "wet"
+
+
 def test_a_stream_is_saved_as_at_its_start_and_goes_on():
     model, signal = nn.Conv1d(1, 2, 5, padding=2), torch.randn(1, 1, 30)
     live = dilconv.stream(model, signal)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from stream_cases import Apply, check, offline
+from stream_cases import Apply, check, is_native, offline
 from torch import nn
 
 import dilconv
@@ -123,6 +123,57 @@ def overlap_and_add(x):
 def resample_by_three_halves(x, layer):
     y = layer(F.pad(x, (6, 8))).mT.flatten(1)
     return y[:, : math.ceil(1.5 * x.shape[-1])]
+
+
+def enveloped(x):
+    """An inverse STFT's last part, in both of its home-made forms."""
+    window = torch.hann_window(6, dtype=x.dtype)[1:5]
+    eye, length = torch.eye(4, dtype=x.dtype)[:, None], 2 * x.shape[-1] + 2
+    squares = window.square()[:, None].repeat(1, 1, x.shape[-1])
+    convolved = F.conv_transpose1d(x, eye, stride=2) / F.conv_transpose1d(squares, eye, stride=2)
+    squares = window.square().expand(1, x.shape[-1], -1).mT
+    envelope = F.fold(squares, (1, length), (1, 4), stride=(1, 2)).squeeze()[1:-1]
+    assert (envelope > 1e-11).all()
+    folded = F.fold(x, (1, length), (1, 4), stride=(1, 2))[:, 0, 0, 1:-1] / envelope
+    return (
+        convolved,
+        folded,
+        x / F.conv1d(torch.ones_like(x[:, :1]), window[None, None, 1:], None, 1, 1),
+    )
+
+
+def alternated(x):
+    signs = torch.ones_like(x)
+    signs[..., 1::2, ::2] = -1
+    signs[..., 0, 1::3] = 5
+    return x * signs
+
+
+def patches(x):
+    by_frequency = F.unfold(x.mT[:, None], (1, 3), padding=(0, 1)).reshape(2, 3, -1, 4)
+    return by_frequency, F.unfold(x[:, None], (2, 3), (2, 1), (1, 2), (1, 2)).view(2, 6, 4, -1)
+
+
+def pixel_shuffles(x):
+    planes = torch.stack([x, x.sin(), x.cos()], 2)
+    shuffled = [F.pixel_shuffle(each, 2) for each in (planes, planes.mT)]
+    return shuffled, [F.pixel_unshuffle(each.tanh(), 2) for each in shuffled]
+
+
+def pools_of_planes(x):
+    x = torch.cat([x, x.sin(), x[:, :3].cos()], 1)[:, None]
+    return [
+        (
+            F.max_pool2d(planes, 3, 2, 1, (2, 1), ceil_mode=True),
+            F.avg_pool2d(planes, 2),
+            F.avg_pool2d(planes, 4, 3, (2, 1), ceil_mode=True),
+            F.avg_pool2d(planes, 3, 2, 1, count_include_pad=False),
+            F.avg_pool2d(planes, (2, 3), divisor_override=5),
+            F.adaptive_avg_pool2d(planes, sizes),
+            F.adaptive_max_pool2d(planes, sizes),
+        )
+        for planes, sizes in [(x, (4, None)), (x.mT, (None, 1))]
+    ], F.max_pool1d(x[:, 0].mT, 3)
 
 
 def masked(x, layer):
@@ -248,6 +299,17 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_equals_the_whole_signal(name):
     check(MODELS[name](), torch.randn(2, 4, 48), [*range(36, 49), 700])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(enveloped, alternated, patches, pixel_shuffles, pools_of_planes),
+        lambda x: ((8 * x) % 1, (8 * x) % 2, F.one_hot(x.argmax(1), 4)),
+    ],
+)
+def test_equals_the_whole_signal_in_native_steps(function):
+    assert is_native(check(Apply(function), torch.randn(2, 4, 48), [*range(36, 43), 700]))
 
 
 def test_a_signal_shorter_than_a_codecs_padding():

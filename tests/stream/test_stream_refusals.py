@@ -44,6 +44,11 @@ LAYERS = {
     "layer norm": (Apply(lambda x: F.layer_norm(x, x.shape[1:])), "normalises over time"),
     "mean": (Apply(lambda x: x - x.mean(-1, keepdim=True)), "whole signal"),
     "adaptive pool": (nn.AdaptiveAvgPool1d(1), "whole signal"),
+    "adaptive halving": (Apply(lambda x: F.adaptive_avg_pool1d(x, x.shape[-1] // 2)), "stride"),
+    "packed": (
+        Apply(lambda x: nn.utils.rnn.pack_padded_sequence(x.mT, [x.shape[-1]], True).data),
+        "plain tensor",
+    ),
     "softmax": (nn.Softmax(-1), "along time"),
     "flip": (Apply(lambda x: x.flip(-1)), "reorders time"),
     "roll": (Apply(lambda x: x.roll(1, -1)), "reorders time"),

@@ -60,7 +60,7 @@ def _as_result(call: Call, y: Frames) -> Frames:
     return y.viewed(y.cells.reshape(shape), call.axis)
 
 
-def _extreme(builder: Builder, x: Frames, axes: Sequence[int], kind: str) -> Frames:
+def extreme_of(builder: Builder, x: Frames, axes: Sequence[int], kind: str) -> Frames:
     """Keeps the axes, at size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.cells.shape)]
     source, operand = builder.dense(x.viewed(_last(x.cells, axes)))
@@ -76,7 +76,7 @@ def extreme(call: Call) -> Frames | None:
         return None
     axes = sorted({axis % x.cells.dim() for axis in ([dim] if isinstance(dim, int) else dim)})
     kind = "arg" * (name.startswith("arg") or call.index > 0) + name[-3:]
-    return _as_result(call, _extreme(call.builder, x, axes, kind))
+    return _as_result(call, extreme_of(call.builder, x, axes, kind))
 
 
 @rule("_softmax", "_log_softmax")
@@ -85,7 +85,7 @@ def softmax(call: Call) -> Frames | None:
     axes = [call["dim"] % x.cells.dim()]
     if axes == [x.axis]:
         return None
-    shifted = builder.map("subtract", x, _extreme(builder, x, axes, "max"))
+    shifted = builder.map("subtract", x, extreme_of(builder, x, axes, "max"))
     grown = builder.map("exp", shifted)
     total = summed(builder, grown, axes)
     if call.node.name == "_log_softmax":

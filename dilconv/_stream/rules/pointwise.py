@@ -67,8 +67,10 @@ def binary(call: Call) -> Frames | None:
     builder, name, alpha = call.builder, call.node.name, call["alpha"]
     x, other = (call["other"], call["self"]) if name == "rsub" else (call["self"], call["other"])
     if call["rounding_mode"] or name not in _BINARY:
-        if call.dtype.is_floating_point:  # whose quotient may round to the next integer
-            return None
+        is_power_of_two = isinstance(other, int | float) and math.frexp(other)[0] == 0.5
+        is_exact = is_power_of_two and other >= 1 and name == "remainder"
+        if call.dtype.is_floating_point and not is_exact:
+            return None  # the quotient may round to the next integer
         quotient = builder.map("divide", x, other)
         if call["rounding_mode"] == "trunc":
             return _truncated(call, quotient)

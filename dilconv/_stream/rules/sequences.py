@@ -9,6 +9,8 @@ from dilconv._stream.call import Call, rule
 from dilconv._stream.graph import replaced
 from dilconv._stream.steps import CELLS, Kind, Matrix, Step
 
+_MOST_CLASSES = 1024  # of a one-hot code, whose table is square
+
 
 def _first_state(call: Call, name: str, gates: Frames) -> Frames:
     """Sequences by values."""
@@ -90,6 +92,12 @@ def lookup(call: Call) -> Frames | None:
     if x.axis < len(indices) and indices[x.axis] is not None:
         return None
     return x.viewed(torch.ops.aten.index(x.cells, indices), call.axis)
+
+
+@rule("one_hot")
+def one_hot(call: Call) -> Frames | None:
+    classes = call["num_classes"]
+    return look_up(call, torch.eye(classes), call["self"]) if classes <= _MOST_CLASSES else None
 
 
 def look_up(call: Call, table: object, indices: object, wraps: bool = False) -> Frames | None:

@@ -11,6 +11,9 @@ from dilconv._stream.graph import replaced
 from dilconv._stream.rules import ends, sequences
 from dilconv._stream.steps import Kind, Step
 
+_LONGEST_PATTERN = 64  # moments
+_FEWEST_REPEATS = 8  # of a pattern in the longest traced run, to be taken for a rule
+
 
 def _ramp(call: Call, start: float, slope: float) -> Frames:
     step = Step(Kind.RAMP, call.length(), [], details=(float(start), float(slope)))
@@ -23,6 +26,14 @@ def arange(call: Call) -> Frames:
     return _ramp(call, call["start"] or 0, call["step"] or 1)
 
 
+def _repeated(call: Call, pattern: Tensor) -> Frames:
+    """`pattern` has its moments first."""
+    builder, length, names = call.builder, call.length(), in_order(pattern.shape)
+    rows = builder.lengths.over(length.more(len(pattern) - 1), len(pattern))
+    whole = builder.constant(pattern, names, 0, rows)
+    return builder.gather([builder.source(whole)], rows, names, call.axis).cropped(0, length)
+
+
 @rule("constant")
 def constant(call: Call) -> Frames:
     """A tensor that the model made to the input's length, without reading the input."""
@@ -30,6 +41,10 @@ def constant(call: Call) -> Frames:
     first = value.narrow(call.axis, 0, 1)
     if bool((value == first).all()):
         return call.builder.constant(first, in_order(call.shape), call.axis, call.length())
+    moments = value.unsqueeze(0).transpose(0, call.axis + 1)
+    for period in range(2, min(len(moments) // _FEWEST_REPEATS, _LONGEST_PATTERN) + 1):
+        if torch.equal(moments[period:], moments[:-period]):
+            return _repeated(call, moments[:period])
     value = value.double().movedim(call.axis, -1)
     start, second = value.flatten()[:2].tolist()
     line = start + (second - start) * torch.arange(value.shape[-1], dtype=torch.float64)

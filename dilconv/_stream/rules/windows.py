@@ -1,23 +1,17 @@
-"""Ops that read several moments: convolutions, pools, resampling and running sums."""
+"""Ops that read several moments: convolutions, resampling and running sums."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dilconv._stream import filters, through_torch
 from dilconv._stream.builder import Frames, in_order
-from dilconv._stream.call import Call, rule
+from dilconv._stream.call import Call, per_axis, rule
 from dilconv._stream.graph import replaced
-from dilconv._stream.lengths import Length
-from dilconv._stream.steps import OWN_ROW, Instruction, Kind, Operand, Step
-
-
-def _per_axis(value: Any, rank: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * (rank // len(values))
+from dilconv._stream.steps import Kind, Operand, Step
 
 
 @rule("convolution")
@@ -31,7 +25,7 @@ def convolution(call: Call) -> Frames:
         return through_torch.step(call)
     rank, along = x.cells.dim() - 2, x.axis - 2  # negative if time is folded into the batch
     x = call.signal("input") if along >= 0 else x
-    strides, dilations = _per_axis(call["stride"], rank), _per_axis(call["dilation"], rank)
+    strides, dilations = per_axis(call["stride"], rank), per_axis(call["dilation"], rank)
     kernel = call.node.arguments["weight"].shape[2:]
     taps, stride = range(1), 1
     if along >= 0:
@@ -71,7 +65,7 @@ def _transposed_windows(call: Call, shape: Sequence[int], along: int) -> Tensor:
         if axis == along:
             continue
         stride, dilation, crop = (
-            _per_axis(call[name], rank)[axis] for name in ("stride", "dilation", "padding")
+            per_axis(call[name], rank)[axis] for name in ("stride", "dilation", "padding")
         )
         size, outputs = shape[axis + 1], torch.arange(call.shape[axis + 2])
         reach = outputs[:, None] + crop - dilation * torch.arange(kernel[axis])
@@ -88,7 +82,7 @@ def _transposed(
     """Each input frame gives `stride` frames, and each of those has its own share of the taps."""
     builder, rank = call.builder, len(call.shape) - 2
     crop, extra = (
-        _per_axis(call[name], rank)[along] if along >= 0 else 0
+        per_axis(call[name], rank)[along] if along >= 0 else 0
         for name in ("padding", "output_padding")
     )
     span = taps[-1] + 1 + extra
@@ -100,93 +94,6 @@ def _transposed(
     padded = builder.padded(x, back, rows.more(back), 0.0)
     y = filters.convolve(builder, padded, phases, call["bias"], rows, windows=windows)
     return y.cropped(crop, builder.lengths.times(x.length, stride).more(span - stride - 2 * crop))
-
-
-class _Pool(NamedTuple):
-    x: Frames
-    taps: range
-    stride: int
-    padding: int
-    rows: Length
-    reach: Length  # of the padded input, as far as the last window may go
-
-
-def _pool(call: Call) -> _Pool | None:
-    """None if the pool leaves time alone."""
-    name = "self" if "self" in call.values else "input"
-    x, lengths = call[name], call.builder.lengths
-    digits = [int(letter) for letter in call.node.name if letter.isdigit()]
-    rank = digits[0] if digits else len(call["kernel_size"])
-    given = call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"] or 0
-    geometry = list(
-        zip(*(_per_axis(v, rank) for v in (*given, call["dilation"] or 1)), strict=True)
-    )
-    along = x.axis - (x.cells.dim() - rank)
-    if along < 0 or geometry[along][:3] == (1, 1, 0):
-        return None
-    size, stride, padding, dilation = geometry.pop(along)
-    if any(other[:3] != (1, 1, 0) for other in geometry):
-        raise call.refusal("pools along both time and another axis")
-    if call.index > 0:
-        raise call.refusal("returns indices, which count from the start of the signal")
-    taps = range(0, size * dilation, dilation)
-    reach = x.length.more(2 * padding)
-    if call["ceil_mode"]:  # but the last window must start before the padding at the end
-        reach = x.length.more(padding + min(padding + stride - 1, taps[-1]))
-    return _Pool(
-        call.signal(name),
-        taps,
-        stride,
-        padding,
-        lengths.windows(reach, taps[-1] + 1, stride),
-        reach,
-    )
-
-
-@rule("max_pool", "max_pool_with_indices", "max_pool1d")
-@rule("max_pool2d_with_indices", "max_pool3d_with_indices")
-def max_pool(call: Call) -> Frames:
-    if (pool := _pool(call)) is None:
-        if call.index > 0:
-            raise call.refusal("returns indices, which depend on the length")
-        return through_torch.step(call)
-    builder = call.builder
-    layout = builder.layout_for([pool.x], pool.x.cells.shape)
-    x, start = builder.arranged(pool.x, layout)
-    x = builder.padded(x, pool.padding, pool.reach, -math.inf)
-    step = Step(Kind.MAP, pool.rows, [builder.source(x, pool.taps, pool.stride)])
-    first, *others = (Operand(tap, start) for tap in range(len(pool.taps)))
-    step.instructions = [
-        Instruction("maximum", (OWN_ROW if i else first, other))
-        for i, other in enumerate(others or [first])
-    ]
-    return builder.add(step, layout, x.axis)
-
-
-@rule("avg_pool", "avg_pool1d", "avg_pool2d", "avg_pool3d")
-def avg_pool(call: Call) -> Frames:
-    if (pool := _pool(call)) is None or not call.dtype.is_floating_point:
-        if pool is not None:
-            raise call.refusal("averages integers over time")
-        return through_torch.step(call)
-    builder, (x, taps, stride, padding, rows, reach) = call.builder, pool
-
-    def window_sums(x: Frames, before: int, weight: float) -> Frames:
-        padded = builder.padded(x, before, reach, 0.0)
-        return filters.filter_each(builder, padded, [dict.fromkeys(taps, weight)], rows, stride)
-
-    counted = padding if call["count_include_pad"] else 0
-    if call["divisor_override"] or (counted == padding and not call["ceil_mode"]):
-        return window_sums(x, padding, 1 / (call["divisor_override"] or len(taps)))
-    one = in_order([1] * x.cells.dim())
-    ones = builder.padded(
-        builder.constant(torch.ones(()), one, x.axis, x.length),
-        counted,
-        x.length.more(2 * counted),
-        1.0,
-    )
-    counts = builder.map("maximum", window_sums(ones, padding - counted, 1), 1)
-    return builder.map("divide", window_sums(x, padding, 1), counts)
 
 
 def _scales(call: Call) -> list[float | None]:
