@@ -116,6 +116,12 @@ def test_an_index_out_of_range_raises(place):
         fused(torch.tensor([0, place]))
 
 
+def test_an_embedding_does_not_count_from_the_end():
+    fused = dilconv.fuse(nn.Embedding(5, 3))
+    with pytest.raises(IndexError):
+        fused(torch.tensor([0, -1]))
+
+
 def fused_calls(fused, *inputs):
     with region.timing() as calls:
         fused(*inputs)

@@ -298,10 +298,11 @@ void run_lookup_case(Random& random) {
   for (Index& row : indices) {
     row = random.between(0, rows - 1);
     expected.insert(expected.end(), &values[row * width], &values[row * width] + width);
+    row -= rows * random.between(0, 1);
   }
   Tensor result = make_row(expected.size(), random);
   const auto plan = [&](const Settings& settings) {
-    return cpu::plan_lookup(rows, width, indices.size(), settings);
+    return cpu::plan_lookup(rows, width, indices.size(), true, settings);
   };
   check("lookup" + text_of(std::array{rows, width}), plan,
         {table.memory(), {indices.data(), indices.size() * sizeof(Index)}, result.memory()}, result,

@@ -208,12 +208,13 @@ Plan plan_resize(ResizeProblem problem, const Settings& settings) {
                     });
 }
 
-Plan plan_lookup(Index rows, Index width, Index indices, const Settings& settings) {
+Plan plan_lookup(Index rows, Index width, Index indices, bool wraps, const Settings& settings) {
   const Chunks parts(indices, std::max<Index>(kTaskValues / 4 / width, 1), 1);
   Plan plan = plan_tasks("lookup", workers_to_move(1.0 * indices * width, settings), parts.count, 0,
                          [=](const Buffers& buffers, Index task, float*) {
                            for (Index i = parts[task].begin; i < parts[task].end; ++i) {
-                             const Index row = static_cast<const Index*>(buffers[1])[i];
+                             const Index given = static_cast<const Index*>(buffers[1])[i];
+                             const Index row = given < 0 ? given + rows : given;
                              std::memcpy(static_cast<float*>(buffers[2]) + i * width,
                                          static_cast<const float*>(buffers[0]) + row * width,
                                          width * sizeof(float));
@@ -221,7 +222,7 @@ Plan plan_lookup(Index rows, Index width, Index indices, const Settings& setting
                          });
   plan.run = [=, run = std::move(plan.run)](const Buffers& buffers, const Launch& launch) {
     for (const Index row : std::span(static_cast<const Index*>(buffers[1]), indices)) {
-      if (row >= 0 && row < rows) continue;
+      if (row >= (wraps ? -rows : 0) && row < rows) continue;
       throw std::out_of_range("index " + std::to_string(row) + " is out of range for a table of " +
                               std::to_string(rows) + " rows");
     }

@@ -95,8 +95,9 @@ struct ResizeProblem {
 Plan plan_resize(ResizeProblem, const Settings&);
 
 // Rows of a dense table, by dense int64 indices. The buffers are those two and the result. Its run
-// throws std::out_of_range before it writes anything.
-Plan plan_lookup(Index rows, Index width, Index indices, const Settings&);
+// throws std::out_of_range before it writes anything. If it `wraps`, a negative index counts from
+// the end.
+Plan plan_lookup(Index rows, Index width, Index indices, bool wraps, const Settings&);
 
 // The threads worth waking to move this many floats.
 int workers_to_move(double values, const Settings&);

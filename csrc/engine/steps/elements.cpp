@@ -20,6 +20,8 @@ View plan_convert(const Site& site) {
   return result;
 }
 
+bool lookup_wraps(const Site& site) { return !site.step.numbers.empty() && site.number(0, 0, 1); }
+
 Type infer_lookup(const Site& site) {
   const Shape& table = site.floats(0);
   site.require(!table.empty() && site.type(1).dtype == DType::int64,
@@ -39,7 +41,7 @@ View plan_lookup(const Site& site) {
   const Index count = element_count(indices.shape);
   planner.add(site.index,
               cpu::plan_lookup(table.shape[0], element_count(result.shape) / count, count,
-                               planner.settings),
+                               lookup_wraps(site), planner.settings),
               {table, indices, result});
   return result;
 }

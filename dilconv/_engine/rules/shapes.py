@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from dilconv._engine import steps
-from dilconv._engine.rules.arithmetic import EXACT, as_dtype
+from dilconv._engine.rules.arithmetic import as_dtype
 from dilconv._engine.rules.table import Type, known, require_floats, rule
 from dilconv._engine.steps import Size, Value, concatenate, narrow, permute, require, reshape
 
@@ -195,10 +195,10 @@ def _replication_pad(self: Value, padding: list[Size], **_: Any) -> Value:
 
 
 @rule("embedding")
-def _embedding(weight: Value, indices: Value, **_: Any) -> Value:
+def _embedding(weight: Value, indices: Value, *, wraps: bool = False, **_: Any) -> Value:
     require_floats(weight)
-    shape = (*indices.shape, *weight.shape[1:])
-    return Value("lookup", shape, weight.dtype, [weight, steps.convert(indices, torch.int64)])
+    shape, indices = (*indices.shape, *weight.shape[1:]), steps.convert(indices, torch.int64)
+    return Value("lookup", shape, weight.dtype, [weight, indices], [int(wraps)])
 
 
 @rule("index")
@@ -208,10 +208,9 @@ def _index(self: Value, indices: list[Value | None], **_: Any) -> Value:
     is_plain = index and index.dtype in (torch.int32, torch.int64) and not any(earlier)
     require(is_plain, "it indexes by a mask, or along several axes")
     assert index is not None
-    axis, size = len(earlier), self.shape[len(earlier)]
-    require(isinstance(size, int) and 0 < size < EXACT, "it indexes a free or very long axis")
-    wrapped = steps.apply("select", steps.apply("greater", 0, index), index + size, index)
-    rows = _embedding(permute(self, [axis, *range(axis), *range(axis + 1, self.rank)]), wrapped)
+    axis = len(earlier)
+    table = permute(self, [axis, *range(axis), *range(axis + 1, self.rank)])
+    rows = _embedding(table, index, wraps=True)
     last = index.rank + axis
     return permute(rows, [*range(index.rank, last), *range(index.rank), *range(last, rows.rank)])
 
