@@ -62,11 +62,6 @@ class Call:
         return x
 
 
-def per_axis(value: Any, rank: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * (rank // len(values))
-
-
 # A rule returns None to leave the call to torch, if that is known to be safe.
 Rule = TypeVar("Rule", bound=Callable[[Call], Frames | None])
 RULES: dict[str, Callable[[Call], Frames | None]] = {}

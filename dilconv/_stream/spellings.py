@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dilconv._convert import onnx
+from dilconv._ops.arguments import per_axis
 from dilconv._ops.conv import vendor
 from dilconv._stream.graph import defaults_of
 
@@ -137,7 +138,7 @@ def in_simpler_ops(op: Any, name: str, arguments: dict[str, Any]) -> Any:
     if name == "_convolution":
         return aten.convolution(*given[:9])
     if name == "convolution" and not arguments["transposed"] and any(arguments["padding"]):
-        padding = list(arguments["padding"]) * ((x.dim() - 2) // len(arguments["padding"]))
+        padding = per_axis("padding", arguments["padding"], x.dim() - 2)
         padded = aten.constant_pad_nd(x, [side for pad in padding[::-1] for side in (pad, pad)])
         return op(**{**arguments, "input": padded, "padding": [0] * len(padding)})
     if name in ("split", "split_with_sizes", "unsafe_split"):

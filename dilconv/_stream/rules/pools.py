@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from dilconv._ops.arguments import per_axis
 from dilconv._stream import filters, through_torch
 from dilconv._stream.builder import Frames, in_order
-from dilconv._stream.call import Call, per_axis, rule
+from dilconv._stream.call import Call, rule
 from dilconv._stream.graph import replaced
 from dilconv._stream.lengths import Length
 from dilconv._stream.rules.channels import extreme_of, summed
@@ -31,8 +32,9 @@ def _windows(call: Call) -> tuple[Frames, dict[int, _Window]]:
     name = "self" if "self" in call.values else "input"
     digits = [int(letter) for letter in call.node.name if letter.isdigit()]
     rank = digits[0] if digits else len(call["kernel_size"])
-    given = call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"] or 0
-    geometry = zip(*(per_axis(v, rank) for v in (*given, call["dilation"] or 1)), strict=True)
+    defaults = {"kernel_size": None, "stride": call["kernel_size"], "padding": 0, "dilation": 1}
+    given = (per_axis(key, call[key] or default, rank) for key, default in defaults.items())
+    geometry = zip(*given, strict=True)
     windows = {
         axis: _Window(range(0, size * dilation, dilation), stride, padding)
         for axis, (size, stride, padding, dilation) in enumerate(geometry, len(call.shape) - rank)

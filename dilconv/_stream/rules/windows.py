@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dilconv._ops.arguments import per_axis
 from dilconv._stream import filters, through_torch
 from dilconv._stream.builder import Frames, in_order
-from dilconv._stream.call import Call, per_axis, rule
+from dilconv._stream.call import Call, rule
 from dilconv._stream.graph import replaced
 from dilconv._stream.steps import Kind, Operand, Step
 
@@ -25,7 +26,7 @@ def convolution(call: Call) -> Frames:
         return through_torch.step(call)
     rank, along = x.cells.dim() - 2, x.axis - 2  # negative if time is folded into the batch
     x = call.signal("input") if along >= 0 else x
-    strides, dilations = per_axis(call["stride"], rank), per_axis(call["dilation"], rank)
+    strides, dilations = (per_axis(name, call[name], rank) for name in ("stride", "dilation"))
     kernel = call.node.arguments["weight"].shape[2:]
     taps, stride = range(1), 1
     if along >= 0:
@@ -65,7 +66,7 @@ def _transposed_windows(call: Call, shape: Sequence[int], along: int) -> Tensor:
         if axis == along:
             continue
         stride, dilation, crop = (
-            per_axis(call[name], rank)[axis] for name in ("stride", "dilation", "padding")
+            per_axis(name, call[name], rank)[axis] for name in ("stride", "dilation", "padding")
         )
         size, outputs = shape[axis + 1], torch.arange(call.shape[axis + 2])
         reach = outputs[:, None] + crop - dilation * torch.arange(kernel[axis])
@@ -82,7 +83,7 @@ def _transposed(
     """Each input frame gives `stride` frames, and each of those has its own share of the taps."""
     builder, rank = call.builder, len(call.shape) - 2
     crop, extra = (
-        per_axis(call[name], rank)[along] if along >= 0 else 0
+        per_axis(name, call[name], rank)[along] if along >= 0 else 0
         for name in ("padding", "output_padding")
     )
     span = taps[-1] + 1 + extra
