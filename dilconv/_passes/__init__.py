@@ -41,7 +41,8 @@ def rewrite(graph: fx.Graph, runner: Runner) -> None:
     ):
         return
     compiled, trains = runner == "inductor", any(map(nodes.is_backward, graph.nodes))
-    steady = recomputation.steady_inputs(graph)
+    picks_saved = trains and not compiled  # Inductor picks what its backward pass saves
+    steady = recomputation.steady_inputs(graph) if picks_saved else set()
     identities.remove_restridings(graph)
     edges.mark_edges(graph)
     identities.remove_identities(graph)
@@ -62,7 +63,7 @@ def rewrite(graph: fx.Graph, runner: Runner) -> None:
     graph.eliminate_dead_code()
     prologue.fold_prologues(graph, compiled=compiled)
     graph.eliminate_dead_code()
-    if trains and not compiled:
+    if picks_saved:
         recomputation.copy_changing_inputs(graph, steady)
         if has_checkpoints(graph):
             recomputation.keep_readers_of_changing_inputs(graph, steady)
