@@ -23,6 +23,7 @@ View plan_convert(const Site& site) {
 bool lookup_wraps(const Site& site) { return !site.step.numbers.empty() && site.number(0, 0, 1); }
 
 Type infer_lookup(const Site& site) {
+  lookup_wraps(site);
   const Shape& table = site.floats(0);
   site.require(!table.empty() && site.type(1).dtype == DType::int64,
                "it takes a table and int64 indices");
